@@ -1,0 +1,1 @@
+"""Models and their values: loading, making inputs, editing graphs. Nothing here runs one."""

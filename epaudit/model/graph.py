@@ -1,0 +1,165 @@
+"""Questions about a graph's structure. Nothing here recurses along the nodes, so depth is free."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
+
+from epaudit.model.proto import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from all_graphs(inner)
+
+
+def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    for inner in all_graphs(graph):
+        yield from inner.node
+
+
+def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    def of_nodes(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
+        for node in nodes:
+            for attribute in node.attribute:
+                if attribute.HasField("t"):
+                    yield attribute.t
+                elif attribute.HasField("g"):
+                    yield from of_graph(attribute.g)
+
+    def of_graph(graph: GraphProto) -> Iterator[TensorProto]:
+        yield from graph.initializer
+        for sparse in graph.sparse_initializer:
+            yield from (sparse.values, sparse.indices)
+        yield from of_nodes(graph.node)
+
+    yield from of_graph(model.graph)
+    for function in model.functions:
+        yield from of_nodes(function.node)
+
+
+def attribute(node: NodeProto, name: str) -> AttributeProto | None:
+    return next((found for found in node.attribute if found.name == name), None)
+
+
+def opset(model: ModelProto) -> int:
+    return max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
+
+
+def weight_names(graph: GraphProto) -> set[str]:
+    return {t.name for t in graph.initializer} | {s.values.name for s in graph.sparse_initializer}
+
+
+def fed_names(graph: GraphProto) -> list[str]:
+    """The inputs that a caller must give: those that no initializer stands behind."""
+    weights = weight_names(graph)
+    return [value.name for value in graph.input if value.name not in weights]
+
+
+def reads(node: NodeProto) -> list[str]:
+    """A node's inputs, and the outer values that its subgraphs capture."""
+    names = [name for name in node.input if name]
+    for inner in subgraphs(node):
+        local = weight_names(inner) | {value.name for value in inner.input}
+        local.update(name for child in inner.node for name in child.output)
+        used = [name for child in inner.node for name in reads(child)]
+        names += [name for name in [*used, *(v.name for v in inner.output)] if name not in local]
+    return names
+
+
+def producers(nodes: Sequence[NodeProto]) -> dict[str, int]:
+    return {name: index for index, node in enumerate(nodes) for name in node.output if name}
+
+
+def ancestors(
+    nodes: Sequence[NodeProto], names: Iterable[str], known: Container[str] = ()
+) -> list[int]:
+    """Positions of the sorted `nodes` that it takes to compute `names` from what is `known`."""
+    wanted = {name for name in names if name not in known}
+    found = []
+    for index in reversed(range(len(nodes))):
+        if not wanted.isdisjoint(nodes[index].output):
+            found.append(index)
+            wanted.update(name for name in reads(nodes[index]) if name not in known)
+    return found[::-1]
+
+
+def dependents(graph: GraphProto, sources: Iterable[str], *, through_shapes: bool) -> set[str]:
+    """Values, at any depth, that depend on `sources`; on their shapes too if `through_shapes`."""
+    found = set(sources)
+    for node in graph.node:
+        if node.op_type in ("Shape", "Size") and not through_shapes:
+            continue
+        depends = not found.isdisjoint(reads(node))
+        for inner in subgraphs(node):
+            carried = [value.name for value in inner.input] if depends else []
+            found = dependents(inner, found.union(carried), through_shapes=through_shapes)
+        if depends:
+            found.update(name for name in node.output if name)
+    return found
+
+
+def set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
+    holder = GraphProto(node=nodes)  # copies them, as they may belong to `graph`
+    graph.ClearField("node")
+    graph.MergeFrom(holder)
+
+
+def sort(graph: GraphProto) -> None:
+    """Put the nodes of every graph in an order that runs, moving as few as possible."""
+    nodes = list(graph.node)
+    made_by = producers(nodes)
+    needs = []
+    users = defaultdict(list)
+    for index, node in enumerate(nodes):
+        for inner in subgraphs(node):
+            sort(inner)
+        needs.append({made_by[name] for name in reads(node) if name in made_by})
+        for need in needs[-1]:
+            users[need].append(index)
+    if all(need < index for index, some in enumerate(needs) for need in some):
+        return
+    ready = [index for index, some in enumerate(needs) if not some]
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for user in users[order[-1]]:
+            needs[user].discard(order[-1])
+            if not needs[user]:
+                heapq.heappush(ready, user)
+    if len(order) == len(nodes):  # otherwise there is a cycle, which ONNX Runtime will report
+        set_nodes(graph, [nodes[index] for index in order])
+
+
+def prune(graph: GraphProto) -> None:
+    """Drop the nodes and weights that no output needs."""
+    for node in graph.node:
+        for inner in subgraphs(node):
+            prune(inner)
+    nodes = list(graph.node)
+    used = {value.name for value in graph.output}
+    set_nodes(graph, [nodes[index] for index in ancestors(nodes, used)])
+    used.update(value.name for value in graph.input)
+    used.update(name for node in graph.node for name in reads(node))
+    holder = GraphProto(initializer=[t for t in graph.initializer if t.name in used])
+    graph.ClearField("initializer")
+    graph.MergeFrom(holder)
+
+
+def label(node: NodeProto) -> str:
+    """A node's name or, for one without, that of its first output."""
+    return node.name or next((name for name in node.output if name), node.op_type)
+
+
+def copy_of(model: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return copy

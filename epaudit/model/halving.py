@@ -1,0 +1,153 @@
+"""Converts a graph to float16, for providers that have no switch for it, and back to float32.
+
+Inputs and outputs keep their types. Weights outside float16's range are clamped to it, as the
+usual converters and TensorRT do.
+"""
+
+from collections.abc import Container, Mapping
+
+import numpy as np
+
+from epaudit.model import graph, operators
+from epaudit.model.builder import Builder
+from epaudit.model.proto import GraphProto, ModelProto, NodeProto, TensorProto
+from epaudit.model.values import FP16_MAX, FP16_TINY, Array, type_name
+from epaudit.model.weights import Store
+
+# com.microsoft operators, whose schemas onnx does not have.
+_CONTRIB = {
+    *("Attention", "MultiHeadAttention", "Gelu", "FastGelu", "BiasGelu", "QuickGelu"),
+    *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "FusedMatMul"),
+    "SimplifiedLayerNormalization",
+}
+_NARROW = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
+
+def halved(
+    model: ModelProto, dtypes: Mapping[str, str], store: Store, keep: Container[str] = ()
+) -> ModelProto:
+    """`keep` names the nodes that stay in float32."""
+    rewrite = _Halving(model, dtypes, store, keep)
+    rewrite.scope(rewrite.build.model.graph, {}, {})
+    graph.prune(rewrite.build.model.graph)
+    return rewrite.build.model
+
+
+def _clamp(values: Array) -> Array:
+    kept = (values == 0) | ~np.isfinite(values)
+    return np.where(kept, values, np.copysign(np.clip(np.abs(values), FP16_TINY, FP16_MAX), values))
+
+
+class _Halving:
+    """Gives each float32 value a float16 twin where one is used, and casts between the two."""
+
+    def __init__(
+        self, model: ModelProto, dtypes: Mapping[str, str], store: Store, keep: Container[str]
+    ) -> None:
+        self.build = Builder(model, "fp16")
+        main = self.build.model.graph
+        self.varying = graph.dependents(main, graph.fed_names(main), through_shapes=False)
+        self.dtypes, self.store, self.keep = dtypes, store, keep
+
+    def scope(
+        self, scope: GraphProto, twins: dict[str, str], weights: dict[str, TensorProto]
+    ) -> None:
+        outer, self.build.nodes = self.build.nodes, []
+        twins = dict(twins)
+        weights = weights | {tensor.name: tensor for tensor in scope.initializer}
+        for node in scope.node:
+            for inner in graph.subgraphs(node):
+                self.scope(inner, twins, weights)
+            inputs, outputs = self._convertible(node)
+            for position in inputs:
+                name = node.input[position]
+                if name not in twins:
+                    twins[name] = self._twin(name, weights.get(name))
+                node.input[position] = twins[name]
+            self.build.nodes.append(node)
+            for position in outputs:
+                name = node.output[position]
+                twins[name] = node.output[position] = self.build.fresh()
+                self.build.cast(twins[name], "float32", output=name)
+        graph.set_nodes(scope, self.build.nodes)
+        self.build.nodes = outer
+
+    def _twin(self, name: str, weight: TensorProto | None) -> str:
+        if weight is not None:
+            twin = self.store.converted(weight, self.build.fresh(), "float16", _clamp)
+            self.build.model.graph.initializer.append(twin)
+            return twin.name
+        if name not in self.varying:  # computed from constants, so clamped like one
+            name = self.build.clip(name, FP16_MAX)
+        return self.build.cast(name, "float16")
+
+    def _convertible(self, node: NodeProto) -> tuple[list[int], list[int]]:
+        """The positions of the inputs and outputs that become float16."""
+        inputs = [i for i, name in enumerate(node.input) if self.dtypes.get(name) == "float32"]
+        outputs = [i for i, name in enumerate(node.output) if self.dtypes.get(name) == "float32"]
+        inputs = [i for i in inputs if not operators.is_setting(node, i)]
+        if (
+            self.varying.isdisjoint(node.input)
+            or graph.label(node) in self.keep
+            or any(graph.subgraphs(node))
+            or any(word in node.op_type for word in ("Sequence", "Optional", "Quantize"))
+        ):
+            return [], []
+        from onnx import defs
+
+        if not defs.has(node.op_type, self.build.opset, node.domain):
+            return (inputs, outputs) if node.op_type in _CONTRIB else ([], [])
+        schema = defs.get_schema(node.op_type, self.build.opset, node.domain)
+        formal_in = {i: schema.inputs[min(i, len(schema.inputs) - 1)] for i in inputs}
+        formal_out = {i: schema.outputs[min(i, len(schema.outputs) - 1)] for i in outputs}
+        inputs = [i for i in inputs if "tensor(float16)" in formal_in[i].types]
+        changed = {formal_in[i].type_str for i in inputs}
+        return inputs, [i for i in outputs if formal_out[i].type_str in changed]
+
+
+def holds_narrow_floats(model: ModelProto) -> bool:
+    return (
+        any(tensor.data_type in _NARROW for tensor in graph.all_tensors(model))
+        or any(value.type.tensor_type.elem_type in _NARROW for value in model.graph.input)
+        or any(_casts_narrow(node) for node in graph.all_nodes(model.graph))
+    )
+
+
+def _casts_narrow(node: NodeProto) -> bool:
+    return node.op_type == "Cast" and any(a.name == "to" and a.i in _NARROW for a in node.attribute)
+
+
+def widened(model: ModelProto, store: Store) -> ModelProto:
+    """The same model computing in float32 where it had float16 or bfloat16."""
+    build = Builder(model, "fp32")
+    main = build.model.graph
+    for tensor in graph.all_tensors(build.model):
+        if tensor.data_type in _NARROW:
+            tensor.CopyFrom(store.converted(tensor, tensor.name, "float32", lambda piece: piece))
+    inner_graphs = list(graph.all_graphs(main))[1:]
+    for value in (value for inner in inner_graphs for value in (*inner.input, *inner.output)):
+        if value.type.tensor_type.elem_type in _NARROW:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
+    for node in filter(_casts_narrow, graph.all_nodes(main)):
+        next(a for a in node.attribute if a.name == "to").i = TensorProto.FLOAT
+    narrow = {
+        value.name: type_name(value.type.tensor_type.elem_type)
+        for value in (*main.input, *main.output)
+        if value.type.tensor_type.elem_type in _NARROW
+    }
+    wide = {name: build.fresh() for name in narrow}
+    for scope in (main, *inner_graphs):
+        scope.ClearField("value_info")
+        for node in scope.node:
+            node.input[:] = [wide.get(name, name) for name in node.input]
+            node.output[:] = [wide.get(name, name) for name in node.output]
+    given = {value.name for value in main.input}
+    for name in narrow:
+        if name in given:
+            build.cast(name, "float32", output=wide[name])
+    build.nodes += main.node
+    for name in narrow:
+        if name not in given:
+            build.cast(wide[name], narrow[name], output=name)
+    graph.set_nodes(main, build.nodes)
+    return build.model

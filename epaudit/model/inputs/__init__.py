@@ -1,0 +1,1 @@
+"""The values that a model is run on: read from files, adapted, or generated."""

@@ -1,0 +1,57 @@
+"""What epaudit knows about the arithmetic of operators, by type name."""
+
+from epaudit.model.proto import NodeProto
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Sums of products: where TF32 applies, and whose weights are rounded too.
+CONTRACTIONS = _names("""
+    Conv ConvTranspose DeformConv MatMul Gemm Einsum LSTM GRU RNN Attention MultiHeadAttention
+    GroupQueryAttention FusedConv FusedGemm FusedMatMul LinearClassifier LinearRegressor
+""")
+
+# These pass their first input's elements on unchanged.
+RESHAPING = _names("Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice Split")
+
+# These add no rounding and amplify none.
+EXACT = RESHAPING | _names("""
+    Concat Gather GatherElements GatherND Where Shape Size Relu Neg Abs DepthToSpace SpaceToDepth
+""")
+
+# A rounding error at the input of one of these can make the output jump.
+JUMPING = _names("""
+    Floor Ceil Round Sign Cast CastLike Mod ArgMax ArgMin TopK Hardmax NonMaxSuppression NonZero
+    Unique Greater GreaterOrEqual Less LessOrEqual Equal QuantizeLinear DynamicQuantizeLinear
+    DynamicQuantizeMatMul DynamicQuantizeLSTM MatMulNBits ThresholdedRelu Shrink GridSample
+    TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor LinearClassifier SVMClassifier MoE
+""")
+
+# These order rows by score.
+RANKING = _names("TopK NonMaxSuppression")
+
+# Approximated to a fixed absolute error, however small the result. The value is the middle of a
+# bounded range, towards which the envelope nudges the result so that it stays in that range.
+APPROXIMATED: dict[str, float | None] = {
+    "Sigmoid": 0.5,
+    **dict.fromkeys(_names("Tanh Erf Sin Cos"), 0.0),
+    **dict.fromkeys(
+        _names("""
+            Gelu FastGelu BiasGelu QuickGelu Swish Mish Softplus Elu Selu Celu Log LogSoftmax
+            ReduceLogSumExp SoftmaxCrossEntropyLoss Asin Acos Atan Sinh Asinh Acosh Atanh LSTM GRU
+        """)
+    ),
+}
+
+# Inputs that are settings rather than data, from this position on: never rounded or converted.
+_FIRST_SETTING = {
+    **dict.fromkeys(_names("Resize Upsample Dropout QuantizeLinear DequantizeLinear"), 1),
+    **dict.fromkeys(_names("Range OneHot MelWeightMatrix"), 0),
+    "NonMaxSuppression": 2,
+}
+
+
+def is_setting(node: NodeProto, position: int) -> bool:
+    return position >= _FIRST_SETTING.get(node.op_type, position + 1)

@@ -1,0 +1,77 @@
+"""What a model takes: each input's kind, element type and dimensions."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from epaudit.model.graph import weight_names
+from epaudit.model.proto import ModelProto, TypeProto, ValueInfoProto
+from epaudit.model.values import shape_text, type_code, type_name
+
+Dims = tuple[int | str | None, ...]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One declared value. For a sequence or a map, `dtype` and `dims` are its elements'."""
+
+    name: str
+    dtype: str
+    dims: Dims | None  # None where the rank is unknown
+    kind: Literal["tensor", "sequence", "map"] = "tensor"
+    key: str = ""  # a map's key type
+    optional: bool = False
+    overridable: bool = False  # an initializer stands behind it, so it need not be given
+
+    @property
+    def dynamic(self) -> bool:
+        return self.dims is None or not all(isinstance(size, int) for size in self.dims)
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return self.dims is None or (
+            len(shape) == len(self.dims)
+            and all(not isinstance(d, int) or d == n for d, n in zip(self.dims, shape, strict=True))
+        )
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {'of any shape' if self.dims is None else shape_text(self.dims)}"
+
+    def value_info(self) -> ValueInfoProto:
+        value = ValueInfoProto(name=self.name)
+        holder = value.type.sequence_type.elem_type if self.kind == "sequence" else value.type
+        holder.tensor_type.elem_type = type_code(self.dtype)
+        if self.dims is not None:
+            holder.tensor_type.shape.SetInParent()
+        for size in self.dims or ():
+            dim = holder.tensor_type.shape.dim.add()
+            if isinstance(size, int):
+                dim.dim_value = size
+            elif size:
+                dim.dim_param = size
+        return value
+
+
+def slot_of(name: str, declared: TypeProto) -> Slot:
+    if declared.HasField("optional_type"):
+        return replace(slot_of(name, declared.optional_type.elem_type), optional=True)
+    if declared.HasField("sequence_type"):
+        return replace(slot_of(name, declared.sequence_type.elem_type), kind="sequence")
+    if declared.HasField("map_type"):
+        element = slot_of(name, declared.map_type.value_type)
+        return replace(element, kind="map", key=type_name(declared.map_type.key_type))
+    tensor = declared.tensor_type
+    dims = tuple(
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else (dim.dim_param if dim.dim_param not in ("", "?", "None", "-1") else None)
+        for dim in tensor.shape.dim
+    )
+    return Slot(name, type_name(tensor.elem_type), dims if tensor.HasField("shape") else None)
+
+
+def input_slots(model: ModelProto) -> list[Slot]:
+    weights = weight_names(model.graph)
+    return [
+        replace(slot_of(value.name, value.type), overridable=value.name in weights)
+        for value in model.graph.input
+        if model.ir_version >= 4 or value.name not in weights
+    ]

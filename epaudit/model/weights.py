@@ -1,0 +1,160 @@
+"""Reads weights where they lie, and saves edited graphs that share one copy of them.
+
+In a loaded graph every large tensor points, by absolute path, into the user's files.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from epaudit.model.graph import all_tensors, copy_of
+from epaudit.model.proto import ModelProto, TensorProto
+from epaudit.model.skeleton import INLINE_BYTES, point_at
+from epaudit.model.values import Array, dtype_of, in_numpy, name_of, type_code, type_name
+
+_CHUNK = 4 << 20
+_ALIGNMENT = 64
+
+
+class Extent(NamedTuple):
+    path: Path
+    offset: int
+    length: int
+
+    def chunks(self) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            for done in range(0, self.length, _CHUNK):
+                yield file.read(min(_CHUNK, self.length - done))
+
+
+def extent_of(tensor: TensorProto) -> Extent | None:
+    if tensor.data_location != TensorProto.EXTERNAL:
+        return None
+    entry = {item.key: item.value for item in tensor.external_data}
+    return Extent(Path(entry["location"]), int(entry["offset"]), int(entry["length"]))
+
+
+def bring_inline(tensor: TensorProto) -> None:
+    if extent := extent_of(tensor):
+        tensor.raw_data = b"".join(extent.chunks())
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+
+
+def to_array(tensor: TensorProto) -> Array:
+    whole = TensorProto()
+    whole.CopyFrom(tensor)
+    bring_inline(whole)
+    name = type_name(whole.data_type)
+    if in_numpy(name) and whole.HasField("raw_data"):
+        return np.frombuffer(whole.raw_data, dtype_of(name)).reshape(tuple(whole.dims))
+    listed = {"float32": whole.float_data, "int64": whole.int64_data, "int32": whole.int32_data}
+    if name in listed:
+        return np.array(listed[name], name).reshape(tuple(whole.dims))
+    from onnx import numpy_helper
+
+    return numpy_helper.to_array(whole)
+
+
+def pieces(tensor: TensorProto) -> Iterator[Array]:
+    """The values of a tensor whose elements are whole bytes, a few megabytes at a time."""
+    if extent := extent_of(tensor):
+        for chunk in extent.chunks():
+            yield np.frombuffer(chunk, dtype_of(type_name(tensor.data_type)))
+    else:
+        yield to_array(tensor).ravel()
+
+
+def to_tensor(array: Array, name: str) -> TensorProto:
+    if in_numpy(name_of(array)) and name_of(array) != "string":
+        code = type_code(name_of(array))
+        return TensorProto(name=name, data_type=code, dims=array.shape, raw_data=array.tobytes())
+    from onnx import numpy_helper
+
+    return numpy_helper.from_array(array, name)
+
+
+def with_weights(model: ModelProto) -> ModelProto:
+    """A copy that holds all its weights."""
+    whole = copy_of(model)
+    for tensor in all_tensors(whole):
+        bring_inline(tensor)
+    return whole
+
+
+def weight_bytes(model: ModelProto) -> int:
+    return sum(extent.length for t in all_tensors(model) if (extent := extent_of(t)))
+
+
+class Store:
+    """A folder of edited models. Each weight is copied there once, when a model first needs it.
+
+    Links would save the copy, but new releases refuse a symbolic link to data, and onnx refuses
+    the user's own file for as long as a hard link to it exists.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._numbers = itertools.count()
+        self._copies: dict[Extent, Extent] = {}
+        self._lock = threading.Lock()
+
+    def new_path(self, suffix: str) -> Path:
+        return self.folder / f"{next(self._numbers)}{suffix}"
+
+    def save(self, model: ModelProto) -> Path:
+        saved = copy_of(model)
+        with self._lock:
+            # A new file each time, as Windows will not extend one that a session has mapped.
+            data = self.new_path(".weights")
+            for tensor in all_tensors(saved):
+                if extent := extent_of(tensor):
+                    if extent.path.parent != self.folder:
+                        if extent not in self._copies:
+                            self._copies[extent] = _append(data, extent.chunks())
+                        extent = self._copies[extent]
+                    point_at(tensor, extent.path.name, extent.offset, extent.length)
+        path = self.new_path(".onnx")
+        path.write_bytes(saved.SerializeToString())
+        return path
+
+    def converted(
+        self, tensor: TensorProto, name: str, dtype: str, convert: Callable[[Array], Array]
+    ) -> TensorProto:
+        """A tensor of the same shape whose values went through `convert`, piece by piece."""
+        result = TensorProto(name=name, data_type=type_code(dtype), dims=tensor.dims)
+        chunks = (convert(piece).astype(dtype_of(dtype)).tobytes() for piece in pieces(tensor))
+        if (extent := extent_of(tensor)) and extent.length > 4 * INLINE_BYTES:
+            written = _append(self.new_path(".weights"), chunks)
+            point_at(result, str(written.path), written.offset, written.length)
+        else:
+            result.raw_data = b"".join(chunks)
+        return result
+
+
+def export(model: ModelProto, path: Path) -> list[Path]:
+    """Write a model that stands alone: one file or, past protobuf's 2 GB, a second beside it."""
+    if weight_bytes(model) < 256 << 20:  # well under the limit, to keep this process small
+        path.write_bytes(with_weights(model).SerializeToString())
+        return [path]
+    saved = copy_of(model)
+    data = Path(f"{path}.data")
+    for tensor in all_tensors(saved):
+        if extent := extent_of(tensor):
+            written = _append(data, extent.chunks())
+            point_at(tensor, data.name, written.offset, written.length)
+    path.write_bytes(saved.SerializeToString())
+    return [path, data]
+
+
+def _append(path: Path, chunks: Iterable[bytes]) -> Extent:
+    with path.open("ab") as file:
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        start = file.tell()
+        file.writelines(chunks)
+        return Extent(path, start, file.tell() - start)

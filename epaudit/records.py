@@ -1,0 +1,325 @@
+"""The frozen nouns and their JSON form. Every report is made from these records alone.
+
+Saved files and users' programs depend on these names: add fields with defaults, never remove one.
+"""
+
+from enum import StrEnum
+from typing import Literal
+
+import msgspec
+
+SCHEMA = 1
+
+Precision = Literal["fp32", "tf32", "fp16", "bf16"]
+Symptom = Literal["values", "shape", "dtype", "nonfinite", "crash", "hang", "error"]
+Side = Literal["target", "reference", "unknown"]
+Change = Literal["none", "rounding", "regression", "fixed", "known", "changed", "lost", "gained"]
+
+
+class Verdict(StrEnum):
+    """From best to worst."""
+
+    IDENTICAL = "identical"
+    NOISE = "noise"
+    SKIPPED = "skipped"
+    UNSTABLE = "unstable"
+    DIVERGED = "diverged"
+    FAILED = "failed"
+
+    @property
+    def severity(self) -> int:
+        return list(Verdict).index(self)
+
+    @property
+    def clean(self) -> bool:
+        return self in (Verdict.IDENTICAL, Verdict.NOISE)
+
+    @property
+    def fault(self) -> bool:
+        return self in (Verdict.DIVERGED, Verdict.FAILED)
+
+    @property
+    def needs_explaining(self) -> bool:
+        return self.fault or self is Verdict.UNSTABLE
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    def to_json(self) -> str:
+        """Strict JSON: a figure that is not finite becomes null."""
+        return msgspec.json.format(msgspec.json.encode(self), indent=2).decode() + "\n"
+
+
+class ModelInfo(Record, frozen=True, kw_only=True):
+    name: str
+    sha256: str  # of the model's bytes followed by those of its external data files
+    size: int
+    nodes: int | None = None
+    opset: int | None = None
+
+
+class InputInfo(Record, frozen=True, kw_only=True):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    origin: str
+
+
+class Gpu(Record, frozen=True, kw_only=True):
+    index: int  # NVML's, as nvidia-smi shows it
+    name: str | None
+    compute_capability: str | None
+    memory: int | None
+    cuda_device: int | None  # the `device_id` that CUDA gives it; None when CUDA cannot see it
+    mig: bool = False
+
+
+class Runtime(Record, frozen=True, kw_only=True):
+    """One environment, as its worker saw it."""
+
+    python: str
+    package: str
+    version: str
+    numpy: str
+    cuda_build: str | None = None
+    packages: dict[str, str] = {}
+    libraries: dict[str, str] = {}  # only those that the process really loaded
+
+
+class Finding(Record, frozen=True, kw_only=True):
+    rule: str
+    cause: str
+    fix: str
+
+
+class ProviderStatus(Record, frozen=True, kw_only=True):
+    name: str
+    started: bool
+    reason: str = ""
+    fix: str = ""
+    log: str = ""
+
+
+class Fingerprint(Record, frozen=True, kw_only=True):
+    schema: int
+    epaudit: str
+    platform: str
+    os: str
+    architecture: str
+    cpu: str | None
+    container: bool
+    gpus: tuple[Gpu, ...]
+    driver: str | None
+    driver_cuda: str | None
+    runtime: Runtime | None
+    variables: dict[str, str]
+    unavailable: dict[str, str]  # field -> why it could not be read
+    providers: tuple[ProviderStatus, ...] = ()
+    findings: tuple[Finding, ...] = ()
+
+
+class Pattern(Record, frozen=True, kw_only=True):
+    kind: str
+    summary: str
+    offset: tuple[int, ...] = ()
+    columns: tuple[int, ...] = ()
+    axes: tuple[int, ...] = ()
+    items: tuple[int, ...] = ()
+    value: float | None = None
+
+
+class Histogram(Record, frozen=True, kw_only=True):
+    """counts[i] errors lie in [2**(low + i), 2**(low + i + 1)); `exact` values have none."""
+
+    low: int
+    counts: tuple[int, ...]
+    exact: int
+
+
+class TopK(Record, frozen=True, kw_only=True):
+    k: int
+    top1: float  # share of rows whose best entry is the reference's
+    overlap: float  # mean share of the reference's best k that are among the target's
+
+
+class Pictures(Record, frozen=True, kw_only=True):
+    """Small PNG files."""
+
+    reference: bytes
+    target: bytes
+    difference: bytes
+    caption: str
+
+
+class OutputResult(Record, frozen=True, kw_only=True):
+    name: str
+    verdict: Verdict
+    relative_error: float | None  # L2; for integers, bools and strings, the share that differs
+    excess: float | None  # error over envelope; None where there is no finite ratio
+    reason: str = ""
+    symptom: Symptom | None = None
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    sample: int = 0
+    max_error: float | None = None
+    worst_index: tuple[int, ...] = ()
+    cosine: float | None = None
+    psnr: float | None = None
+    top_k: TopK | None = None
+    basis: Literal["", "floor", "envelope", "fallback", "limit"] = ""
+    allowed_max: float | None = None  # largest absolute error that still counts as noise
+    allowed_l2: float | None = None
+    histogram: Histogram | None = None
+    patterns: tuple[Pattern, ...] = ()
+    pictures: Pictures | None = None
+
+
+class Placement(Record, frozen=True, kw_only=True):
+    share: float  # of the nodes, taken by the target's own provider
+    nodes: dict[str, int]
+    elsewhere: tuple[str, ...] = ()  # operator types left to other providers
+    estimated: bool = False  # releases before 1.24 do not list the nodes of a compiled partition
+
+
+class Cost(Record, frozen=True, kw_only=True):
+    build_seconds: float
+    latency_ms: float | None = None
+    host_memory: int | None = None
+    gpu_memory: int | None = None
+
+
+class Experiment(Record, frozen=True, kw_only=True):
+    change: str
+    outcome: Literal["cured", "same", "inconclusive"]
+
+
+class Cause(Record, frozen=True, kw_only=True):
+    kind: str
+    summary: str
+    fix: str  # empty unless a run showed that it works
+    tensor: str | None = None
+    onset: str | None = None
+    experiments: tuple[Experiment, ...] = ()
+
+
+class CulpritNode(Record, frozen=True, kw_only=True):
+    name: str
+    op: str
+    after: tuple[str, ...] = ()  # the culprit's own nodes that feed it
+
+
+class Culprit(Record, frozen=True, kw_only=True):
+    nodes: tuple[str, ...]
+    optimizers: tuple[str, ...]
+    wrong_side: Side
+    minimal: bool
+    arbiter: str = ""
+    graph: tuple[CulpritNode, ...] = ()
+    probes: int = 0
+
+
+class CacheUse(Record, frozen=True, kw_only=True):
+    kind: Literal["own", "user", "warm"]
+    used: bool
+
+
+class SampleResult(Record, frozen=True, kw_only=True):
+    label: str
+    verdict: Verdict
+    relative_error: float | None
+
+
+class History(Record, frozen=True, kw_only=True):
+    """A target beside its baseline."""
+
+    change: Change
+    recorded: Verdict
+    summary: str
+    placement: Placement | None = None
+    latency_ms: float | None = None
+
+
+class TargetResult(Record, frozen=True, kw_only=True):
+    target: str
+    verdict: Verdict
+    reason: str
+    outputs: tuple[OutputResult, ...]
+    provider: str = ""
+    precision: Precision | None = None
+    required: bool = False  # named by the user or recorded, so that a skip is no pass
+    symptom: Symptom | None = None
+    sample: int = 0  # the worst one
+    fix: str = ""
+    log: str = ""
+    options: dict[str, str] = {}
+    variables: dict[str, str | None] = {}
+    runtime: Runtime | None = None
+    placement: Placement | None = None
+    cost: Cost | None = None
+    repeatable: bool | None = None
+    cache: CacheUse | None = None
+    samples: tuple[SampleResult, ...] = ()
+    notes: tuple[str, ...] = ()
+    cause: Cause | None = None
+    culprit: Culprit | None = None
+    history: History | None = None
+
+    @property
+    def worst(self) -> OutputResult | None:
+        return max(self.outputs, key=badness, default=None)
+
+
+def badness(output: OutputResult) -> tuple[int, bool, float]:
+    return output.verdict.severity, output.relative_error is None, output.relative_error or 0.0
+
+
+class Distance(Record, frozen=True, kw_only=True):
+    first: str
+    second: str
+    relative_error: float | None
+
+
+class Difference(Record, frozen=True, kw_only=True):
+    field: str
+    before: str | None
+    after: str | None
+
+
+class Upgrade(Record, frozen=True, kw_only=True):
+    recorded: str
+    safe: bool
+    changes: tuple[Difference, ...]
+    reference: Verdict  # today's reference against the recorded one
+
+
+class Audit(Record, frozen=True, kw_only=True):
+    schema: int
+    created: str
+    model: ModelInfo
+    reference: str
+    fingerprint: Fingerprint
+    inputs: tuple[InputInfo, ...]
+    samples: int
+    results: tuple[TargetResult, ...]
+    exit_code: int
+    conclusion: str
+    command: str = ""
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    distances: tuple[Distance, ...] = ()
+    upgrade: Upgrade | None = None
+
+
+class Step(Record, frozen=True, kw_only=True):
+    version: str
+    outcome: Literal["good", "bad", "skipped"]
+    reason: str
+
+
+class Bisection(Record, frozen=True, kw_only=True):
+    schema: int
+    model: ModelInfo
+    package: str
+    last_good: str
+    first_bad: str
+    untested: tuple[str, ...]  # releases between the two that had to be stepped over
+    steps: tuple[Step, ...]
