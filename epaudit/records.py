@@ -12,6 +12,7 @@ SCHEMA = 1
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 Symptom = Literal["values", "shape", "dtype", "nonfinite", "crash", "hang", "error"]
+Outcome = Literal["cured", "same", "inconclusive"]
 Side = Literal["target", "reference", "unknown"]
 Change = Literal["none", "rounding", "regression", "fixed", "known", "changed", "lost", "gained"]
 
@@ -189,7 +190,7 @@ class Cost(Record, frozen=True, kw_only=True):
 
 class Experiment(Record, frozen=True, kw_only=True):
     change: str
-    outcome: Literal["cured", "same", "inconclusive"]
+    outcome: Outcome
 
 
 class Cause(Record, frozen=True, kw_only=True):
@@ -307,6 +308,7 @@ class Audit(Record, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()
     distances: tuple[Distance, ...] = ()
     upgrade: Upgrade | None = None
+    bundle: str = ""  # what of the user's is in the bundle that was written
 
 
 class Step(Record, frozen=True, kw_only=True):

@@ -109,7 +109,7 @@ class Builder:
 
     def op(self, op: str, *inputs: str, output: str = "", **attributes: Attribute) -> str:
         output = output or self.fresh()
-        self.nodes.append(make_node(op, inputs, output, "", **attributes))
+        self.nodes.append(make_node(op, inputs, output, self.fresh(), **attributes))
         return output
 
     def cast(self, value: str, dtype: str, output: str = "") -> str:

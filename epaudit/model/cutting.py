@@ -92,7 +92,9 @@ def tapped(model: ModelProto) -> ModelProto:
     copy = editable(model)
     present = {value.name for value in copy.graph.output}
     for node in copy.graph.node:
-        copy.graph.output.extend(ValueInfoProto(name=n) for n in node.output if n and n not in present)
+        copy.graph.output.extend(
+            ValueInfoProto(name=n) for n in node.output if n and n not in present
+        )
     return copy
 
 

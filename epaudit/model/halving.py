@@ -33,6 +33,11 @@ def halved(
     return rewrite.build.model
 
 
+def is_added_cast(name: str) -> bool:
+    """Whether a node was added by this conversion, or by ONNX Runtime to undo it on the CPU."""
+    return name.startswith(("fp16~", "InsertedPrecisionFreeCast", "InsertedCast"))
+
+
 def _clamp(values: Array) -> Array:
     kept = (values == 0) | ~np.isfinite(values)
     return np.where(kept, values, np.copysign(np.clip(np.abs(values), FP16_TINY, FP16_MAX), values))

@@ -30,6 +30,11 @@ class Model:
     def size(self) -> int:
         return sum(file.stat().st_size for file in (self.path, *self.data_files))
 
+    def editable_graph(self) -> ModelProto:
+        if self.proto is None:
+            raise EpauditError(f"{self.path.name} is in the .ort format; give the .onnx file")
+        return self.proto
+
     def describe(self) -> ModelInfo:
         """Reads every byte, for the hash."""
         digest = hashlib.sha256()
@@ -121,7 +126,9 @@ def _data_file_size(model: Path, location: Path) -> int:
     with file.open("rb") as data:
         if data.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise EpauditError(f"the weights file {file} is a Git LFS pointer; {_LFS_FIX}")
-    if not any(map(file.resolve().is_relative_to, (model.resolve().parent, model.parent.resolve()))):
+    if not any(
+        map(file.resolve().is_relative_to, (model.resolve().parent, model.parent.resolve()))
+    ):
         raise EpauditError(
             f"the weights file {file} is a link that leaves the model's folder, which ONNX Runtime "
             "refuses; copy the model and its weights into one folder"

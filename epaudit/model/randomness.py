@@ -87,9 +87,13 @@ class _Fixing:
             values = build.op("Less", self._uniform_like(chance), chance)
         else:
             if "Normal" in node.op_type:
-                pool = self.generator.normal(settings.get("mean", 0), settings.get("scale", 1), _POOL)
+                pool = self.generator.normal(
+                    settings.get("mean", 0), settings.get("scale", 1), _POOL
+                )
             else:
-                pool = self.generator.uniform(settings.get("low", 0), settings.get("high", 1), _POOL)
+                pool = self.generator.uniform(
+                    settings.get("low", 0), settings.get("high", 1), _POOL
+                )
             if sizes := graph.attribute(node, "shape"):
                 fixed = np.resize(pool, math.prod(sizes.ints)).reshape(tuple(sizes.ints))
                 values = build.constant(fixed)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from epaudit.files import replacing
 from epaudit.model.graph import all_tensors, copy_of
 from epaudit.model.proto import ModelProto, TensorProto
 from epaudit.model.skeleton import INLINE_BYTES, point_at
@@ -137,19 +138,19 @@ class Store:
         return result
 
 
-def export(model: ModelProto, path: Path) -> list[Path]:
-    """Write a model that stands alone: one file or, past protobuf's 2 GB, a second beside it."""
-    if weight_bytes(model) < 256 << 20:  # well under the limit, to keep this process small
-        path.write_bytes(with_weights(model).SerializeToString())
-        return [path]
-    saved = copy_of(model)
-    data = Path(f"{path}.data")
-    for tensor in all_tensors(saved):
-        if extent := extent_of(tensor):
-            written = _append(data, extent.chunks())
-            point_at(tensor, data.name, written.offset, written.length)
-    path.write_bytes(saved.SerializeToString())
-    return [path, data]
+def save_model(model: ModelProto, path: Path) -> None:
+    """Write a model that stands alone: one file or, if it is large, its weights in a second."""
+    with replacing(path) as unfinished:
+        if weight_bytes(model) < 64 << 20:  # far below protobuf's 2 GB, to keep this process small
+            unfinished.write_bytes(with_weights(model).SerializeToString())
+            return
+        saved, data = copy_of(model), Path(f"{path}.data")
+        with replacing(data) as weights:
+            for tensor in all_tensors(saved):
+                if extent := extent_of(tensor):
+                    written = _append(weights, extent.chunks())
+                    point_at(tensor, data.name, written.offset, written.length)
+            unfinished.write_bytes(saved.SerializeToString())
 
 
 def _append(path: Path, chunks: Iterable[bytes]) -> Extent:

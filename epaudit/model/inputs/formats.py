@@ -69,7 +69,9 @@ def _check_size(path: Path, size: int) -> None:
 def _array(file: IO[bytes], path: Path) -> Array:
     """The header is checked first, since numpy allocates whatever it declares."""
     old = np.lib.format.read_magic(file) == (1, 0)
-    read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+    read_header = (
+        np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+    )
     shape, _, dtype = read_header(file)
     if dtype.hasobject:
         raise EpauditError(

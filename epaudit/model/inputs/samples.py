@@ -49,7 +49,9 @@ class Sampler:
             for number, gathered in enumerate(given):
                 if number * len(sweep) >= MAX_SAMPLES:
                     raise EpauditError(f"more than {MAX_SAMPLES} samples; give a lower --samples")
-                yield self._sample(gathered, Sizes(self.slots, self.roles, plan, named), number, label)
+                yield self._sample(
+                    gathered, Sizes(self.slots, self.roles, plan, named), number, label
+                )
 
     def _sample(self, gathered: Gathered, sizes: Sizes, number: int, label: str) -> Sample:
         values: Values = {}
@@ -101,12 +103,17 @@ class Sampler:
     def _check(self) -> None:
         request = self.request
         images.check_options(request.images)
-        if request.seed < 0 or not 1 <= (1 if request.samples is None else request.samples) <= MAX_SAMPLES:
+        if (
+            request.seed < 0
+            or not 1 <= (1 if request.samples is None else request.samples) <= MAX_SAMPLES
+        ):
             raise EpauditError(f"--samples takes 1 to {MAX_SAMPLES}, and --seed 0 or more")
         by_name = {slot.name: slot for slot in self.slots}
         for flag, names in (("--shape", request.shapes), ("--range", request.ranges)):
             for name in set(names) - set(by_name):
-                raise EpauditError(f"{flag}: the model has no input {name!r}; it has {listed(by_name)}")
+                raise EpauditError(
+                    f"{flag}: the model has no input {name!r}; it has {listed(by_name)}"
+                )
         for name, shape in request.shapes.items():
             if not by_name[name].fits(tuple(shape)) or min(shape, default=0) < 0:
                 raise EpauditError(
@@ -133,7 +140,9 @@ def _sweep(request: InputRequest) -> list[Mapping[str, int]]:
     if len(lengths) == 1:
         (steps,) = lengths
         return [{k: v[step % len(v)] for k, v in request.dims.items()} for step in range(steps)]
-    return [dict(zip(request.dims, c, strict=True)) for c in itertools.product(*request.dims.values())]
+    return [
+        dict(zip(request.dims, c, strict=True)) for c in itertools.product(*request.dims.values())
+    ]
 
 
 def _shape_of(value: Value) -> tuple[int, ...]:

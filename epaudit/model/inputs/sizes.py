@@ -41,7 +41,9 @@ class Sizes:
             if slot.dims and len(slot.dims) > 1 and slot.dims[0] == 1:
                 self.plan["batch"] = 1  # the other inputs' batch has to match it
         for slot in slots:
-            self.learn(slot, [named.get(d) if isinstance(d, str) else None for d in slot.dims or ()])
+            self.learn(
+                slot, [named.get(d) if isinstance(d, str) else None for d in slot.dims or ()]
+            )
 
     def learn(self, slot: Slot, shape: Sequence[int | None]) -> None:
         """Make the other inputs consistent with one whose shape is given."""

@@ -38,6 +38,13 @@ def split_source(source: str | os.PathLike[str]) -> tuple[str | None, Path]:
     raise EpauditError(f"there is no file {splits[-1][1] if splits else text}; check the path")
 
 
+def files_of(sources: Sequence[Source]) -> list[Path]:
+    """Every file that the sources may read."""
+    paths = [split_source(source)[1] for source in sources if not isinstance(source, Mapping)]
+    inside = [file for path in paths if path.is_dir() for file in path.rglob("*")]
+    return [*paths, *filter(is_readable, inside)]
+
+
 class Gatherer:
     """`side` is "input" or "output". Arrays that the model does not know go into `ignored`."""
 

@@ -1,0 +1,69 @@
+"""Audit ONNX Runtime's execution providers: is the difference rounding or a fault, and why?"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from epaudit.errors import EpauditError
+from epaudit.version import __version__
+
+if TYPE_CHECKING:
+    from epaudit.api import (
+        bisect,
+        compare,
+        convert_to_fp16,
+        convert_to_fp32,
+        fingerprint,
+        load_audits,
+        record,
+        render,
+        verify,
+    )
+    from epaudit.records import (
+        Audit,
+        Bisection,
+        Cause,
+        Culprit,
+        Fingerprint,
+        OutputResult,
+        Pattern,
+        TargetResult,
+        Verdict,
+    )
+
+__all__ = [
+    "Audit",
+    "Bisection",
+    "Cause",
+    "Culprit",
+    "EpauditError",
+    "Fingerprint",
+    "OutputResult",
+    "Pattern",
+    "TargetResult",
+    "Verdict",
+    "__version__",
+    "bisect",
+    "compare",
+    "convert_to_fp16",
+    "convert_to_fp32",
+    "fingerprint",
+    "load_audits",
+    "record",
+    "render",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Names load on first use, so that `epaudit --help` does not wait for numpy."""
+    if name == "testing":
+        return importlib.import_module("epaudit.testing")
+    if name not in __all__:
+        raise AttributeError(f"module 'epaudit' has no attribute {name!r}")
+    return getattr(
+        importlib.import_module("epaudit.records" if name[0].isupper() else "epaudit.api"), name
+    )
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+import sys
+
+from epaudit.cli.app import main
+
+sys.exit(main())

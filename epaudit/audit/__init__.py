@@ -1,0 +1,1 @@
+"""The compare pipeline: from a model and options to an Audit."""

@@ -1,0 +1,82 @@
+"""The exit code, and the closing line in plain words."""
+
+from collections.abc import Sequence
+
+from epaudit.audit.external import EXTERNAL
+from epaudit.records import Fingerprint, TargetResult, Verdict
+from epaudit.runtime.providers import known_provider
+
+_ON_ANY_GPU = ("webgpu", "dml")
+
+
+def joined(results: Sequence[TargetResult]) -> str:
+    *most, last = (result.target for result in results)
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+def gpu_left_idle(results: Sequence[TargetResult], machine: Fingerprint) -> bool:
+    ran = (known_provider(r.provider) for r in results if r.verdict is not Verdict.SKIPPED)
+    return bool(machine.gpus) and not any(p and (p.nvidia or p.key in _ON_ANY_GPU) for p in ran)
+
+
+def conclude(results: Sequence[TargetResult], gpu_idle: bool) -> tuple[int, str]:
+    """`gpu_idle`: no target was named, there is an NVIDIA GPU, and nothing ran on it."""
+
+    def having(*verdicts: Verdict) -> list[TargetResult]:
+        return [result for result in results if result.verdict in verdicts]
+
+    faults, unstable = having(Verdict.DIVERGED, Verdict.FAILED), having(Verdict.UNSTABLE)
+    clean, skipped = having(Verdict.IDENTICAL, Verdict.NOISE), having(Verdict.SKIPPED)
+    sentences = _faults(faults, clean)
+    if unstable:
+        sentences.append(
+            f"Cannot vouch for {joined(unstable)}: rounding alone moves the outputs too far."
+        )
+    if clean:
+        limited = any(o.basis == "limit" for result in clean for o in result.outputs)
+        how = (
+            "within your limit"
+            if limited
+            else "to within rounding"
+            if having(Verdict.NOISE)
+            else "bit for bit"
+        )
+        sentences.append(
+            f"{joined(clean)} {'match' if clean[1:] else 'matches'} the reference {how}."
+        )
+    if skipped:
+        sentences.append(f"Not checked: {joined(skipped)}.")
+    if gpu_idle and not faults:
+        sentences.append("This machine has an NVIDIA GPU, and nothing ran on it.")
+    if faults:
+        return 1, " ".join(["Fault:", *sentences])
+    if not clean and not unstable:
+        return 3, " ".join(["Inconclusive: nothing was compared.", *sentences])
+    if unstable or gpu_idle or any(result.required for result in skipped):
+        return 3, " ".join(["Inconclusive.", *sentences])
+    return 0, " ".join(["No fault:", *sentences])
+
+
+def _faults(faults: list[TargetResult], clean: list[TargetResult]) -> list[str]:
+    def is_limit(result: TargetResult) -> bool:
+        return bool(result.worst and result.worst.basis == "limit")
+
+    if [result.target for result in faults] == [EXTERNAL] and clean and not is_limit(faults[0]):
+        return [
+            "the providers agree, and the outputs that you gave do not. Look outside ONNX Runtime: "
+            "at how your application hands over its tensors, or at the engine that made them."
+        ]
+    kinds: dict[str, list[TargetResult]] = {}
+    for result in faults:
+        if result.verdict is Verdict.FAILED:
+            words = "failed on a case that the reference runs"
+        elif result.culprit and result.culprit.wrong_side == "reference":
+            words = "differed from the reference, and it is the reference that is wrong"
+        else:
+            words = (
+                "passed your limit"
+                if is_limit(result)
+                else "differed by more than rounding explains"
+            )
+        kinds.setdefault(words, []).append(result)
+    return [f"{joined(some)} {words}." for words, some in kinds.items()]

@@ -1,0 +1,1 @@
+"""Flags, printing and exit codes. Nothing outside this package prints or exits."""

@@ -1,0 +1,52 @@
+"""The entry point: parses, dispatches, and turns errors and signals into exit codes."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from epaudit.cli.flags import build_parser
+from epaudit.errors import EpauditError
+
+INTERRUPTED = 130
+
+
+def _interrupt(*_: object) -> None:
+    for name in ("SIGINT", "SIGTERM"):  # a second one must not cut the clean-up short
+        signal.signal(getattr(signal, name), signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def main() -> int:
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and (
+            name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+        ):
+            signal.signal(getattr(signal, name), _interrupt)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        return run(sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.stderr.write("interrupted\n")
+        return INTERRUPTED
+    except BrokenPipeError:  # the reader, such as head, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        flags = vars(build_parser().parse_args(arguments or ["--help"]))
+        from epaudit.cli import commands
+
+        code: int = getattr(commands, flags.pop("verb"))(flags, arguments)
+    except EpauditError as error:
+        sys.stderr.write(f"epaudit: {error}\n")
+        return 2
+    except MemoryError:
+        sys.stderr.write("epaudit: out of memory; give smaller inputs, or fewer targets\n")
+        return 2
+    return code

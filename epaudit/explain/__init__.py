@@ -1,0 +1,1 @@
+"""From "it differs" to "this is why": cause, culprit, arbiter and reproducer."""

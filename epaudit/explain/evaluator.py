@@ -1,0 +1,36 @@
+"""Runs a small graph with onnx.reference. A child process, as it is slow to load and may not end."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+
+from epaudit.model import graph
+from epaudit.runtime import serving, wire
+from epaudit.runtime.transport import read_values
+
+
+class BatchNormalization(OpRun):
+    """For opsets 9 to 13, onnx's own mixes the batch's statistics into inference."""
+
+    def _run(self, x: Any, *parameters: Any, epsilon: float = 1e-5, **_: Any) -> tuple[Any]:  # type: ignore[override]
+        scale, bias, mean, variance = (p.reshape(-1, *[1] * (x.ndim - 2)) for p in parameters)
+        return (((x - mean) / np.sqrt(variance + epsilon) * scale + bias).astype(x.dtype),)
+
+
+class Evaluator:
+    def run(self, model: str, inputs: list[str], output: str) -> None:
+        proto = onnx.load(model)
+        overrides: list[type[OpRun]] = [BatchNormalization] if graph.opset(proto) < 14 else []
+        feed = read_values(map(Path, inputs), {value.name for value in proto.graph.input})
+        with np.errstate(all="ignore"):
+            values = ReferenceEvaluator(proto, new_ops=overrides).run(None, feed)
+        names = [value.name for value in proto.graph.output]
+        wire.write(Path(output), dict(zip(names, values, strict=True)))
+
+
+if __name__ == "__main__":
+    serving.serve(Evaluator())

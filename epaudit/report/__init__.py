@@ -1,0 +1,1 @@
+"""Terminal text, Markdown, HTML, JUnit and the bundle, all made from records alone."""

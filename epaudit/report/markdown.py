@@ -1,0 +1,242 @@
+"""Text to paste into an issue, in the fields and order of the tracker's own form."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from tabulate import tabulate
+
+from epaudit.errors import EpauditError
+from epaudit.records import Audit, Fingerprint, TargetResult, Verdict
+from epaudit.report import words
+from epaudit.report.across import across
+from epaudit.report.words import Line, Table, clipped, printable
+from epaudit.runtime.providers import known_provider
+from epaudit.system.differences import audit_facts, facts_of
+
+TEMPLATES = ("onnxruntime", "tensorrt")
+MAX_BYTES = 60_000  # GitHub takes 65,536 characters, and the user will add some
+_LONGEST = 1000  # characters of one line
+_PLATFORMS = {"Linux": "Linux", "Windows": "Windows", "Darwin": "Mac"}
+_ARCHITECTURES = {
+    "x86_64": "X64",
+    "amd64": "X64",
+    "aarch64": "ARM64",
+    "arm64": "ARM64",
+    "x86": "X86",
+    "i686": "X86",
+    "armv7l": "ARM32",
+    "ppc64le": "IBM Power",
+}
+_OTHER = "Other / Unknown"
+
+
+def escaped(text: str) -> str:
+    text = re.sub(
+        r"[\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", clipped(printable(text), _LONGEST)
+    )
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"(?<!\w)@(?=\w)", "@&#8203;", text)  # or it would notify a stranger
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    lines = (clipped(printable(line), 4 * _LONGEST) for line in text.splitlines())
+    return "\n".join([fence, *lines, fence])
+
+
+def _table(table: Table) -> str:
+    rows = [[escaped(clipped(cell, 200)) for cell in row] for row in table.rows]
+    return tabulate(rows, list(map(escaped, table.headers)), "github", disable_numparse=True)
+
+
+def _bullets(lines: Iterable[Line]) -> str:
+    return "\n".join(f"- **{escaped(label)}:** {escaped(text)}" for label, text, _ in lines)
+
+
+def _facts(facts: dict[str, str]) -> str:
+    return _table(Table(["Environment", ""], [list(pair) for pair in facts.items()]))
+
+
+def check_template(template: str) -> None:
+    if template not in TEMPLATES:
+        raise EpauditError(f"there is no template {template!r}; use {' or '.join(TEMPLATES)}")
+
+
+def audit_markdown(audits: Sequence[Audit], template: str = TEMPLATES[0], bundled: str = "") -> str:
+    """`bundled` says how to reproduce from the bundle that this text is in."""
+    check_template(template)
+    if len(audits) > 1:
+        return _fitted([], _across(audits), [])
+    (audit,) = audits
+    if template == "tensorrt":
+        return _fitted(["## Description"], _description(audit), _tensorrt_fields(audit, bundled))
+    return _fitted(
+        ["### Describe the issue"], _description(audit), _onnxruntime_fields(audit, bundled)
+    )
+
+
+def fingerprint_markdown(machine: Fingerprint) -> str:
+    unknown = {name: f"unavailable ({why})" for name, why in machine.unavailable.items()}
+    states = [
+        [p.name, "starts" if p.started else f"does not start: {p.reason}", p.fix]
+        for p in machine.providers
+    ]
+    blocks = [
+        _facts(facts_of(machine) | unknown | {"epaudit": machine.epaudit}),
+        _table(Table(["Provider", "State", "Fix"], states)) if states else "",
+        _bullets(
+            Line("warning", f"{finding.cause}; {finding.fix}") for finding in machine.findings
+        ),
+    ]
+    return _fitted([], blocks, [])
+
+
+def _fitted(head: list[str], body: Iterable[str], tail: list[str]) -> str:
+    """The form's fields always stay. Of the body, whole blocks are left out to fit."""
+    room = MAX_BYTES - sum(len(block.encode()) + 2 for block in (*head, *tail)) - 200
+    kept, shortened = [], False
+    for block in filter(None, body):
+        if (size := len(block.encode()) + 2) <= room:
+            kept.append(block)
+            room -= size
+        else:
+            shortened = True
+    kept += [
+        "Some details are left out to fit GitHub's limit. The audit's JSON has them all."
+    ] * shortened
+    return "\n\n".join(filter(None, [*head, *kept, *tail])) + "\n"
+
+
+def _across(audits: Sequence[Audit]) -> Iterator[str]:
+    found = across(audits)
+    yield "### Across environments"
+    for start in range(0, len(found.verdicts.rows), 100):
+        yield _table(Table(found.verdicts.headers, found.verdicts.rows[start : start + 100]))
+    yield "\n".join(f"- {escaped(hint)}" for hint in found.hints[:50])
+    yield (
+        _table(found.environments) if found.environments.rows else "The environments do not differ."
+    )
+    for audit in audits:
+        for result in audit.results:
+            if result.verdict.needs_explaining:
+                runtime = result.runtime
+                where = f", {runtime.package} {runtime.version}" if runtime else ""
+                yield from _details(result, f"{audit.model.name} on {result.target}{where}")
+
+
+def _description(audit: Audit) -> Iterator[str]:
+    yield escaped(audit.conclusion)
+    head = [Line("model", words.model_line(audit)), Line("reference", audit.reference)]
+    yield _bullets([*head, *(Line("changed", line) for line in words.change_lines(audit))])
+    yield _table(words.target_table(audit))
+    yield (
+        "*Error* is the relative L2 error. *Excess* is the error over what rounding at the "
+        "target's precision does to this graph; up to 8 is noise."
+    )
+    for result in sorted(audit.results, key=lambda result: -result.verdict.severity):
+        yield from _details(result, result.target)
+    yield _bullets(words.audit_lines(audit))
+
+
+def _details(result: TargetResult, title: str) -> Iterator[str]:
+    if not (lines := words.detail_lines(result)):
+        return
+    yield f"#### {escaped(title)}"
+    yield _bullets(line for line in lines if not line.code)
+    yield from (
+        f"This {line.label} was run, and works:\n\n{_fenced(line.text)}"
+        for line in lines
+        if line.code
+    )
+    if result.outputs and not result.verdict.clean:
+        yield _table(words.output_table(result, 10))
+    if result.verdict is Verdict.FAILED and result.log:
+        yield _fenced(result.log)
+
+
+def _reproduction(audit: Audit, bundled: str) -> list[str]:
+    settings = [
+        Line(
+            r.target,
+            ", ".join(f"{k}={v}" for k, v in (r.options | r.variables).items() if v is not None)
+            or "default options",
+        )
+        for r in _subjects(audit)[:5]
+    ]
+    return [
+        escaped(bundled)
+        or "Add `--bundle fault.zip` to the command for a script that needs only numpy and onnxruntime.",
+        _fenced(audit.command) if audit.command else "",
+        _bullets(
+            [
+                *(Line("input", clipped(line, 300)) for line in words.input_lines(audit, 10)[:20]),
+                *settings,
+            ]
+        ),
+    ]
+
+
+def _subjects(audit: Audit) -> list[TargetResult]:
+    """The targets that the report is about."""
+    wrong = [result for result in audit.results if result.verdict.needs_explaining]
+    return wrong or [r for r in audit.results if r.verdict.clean] or list(audit.results)
+
+
+def _onnxruntime_fields(audit: Audit, bundled: str) -> list[str]:
+    machine, subjects = audit.fingerprint, _subjects(audit)
+    runtime = next((r.runtime for r in subjects if r.runtime), machine.runtime)
+    forms = (p.form if (p := known_provider(r.provider)) else _OTHER for r in subjects)
+    libraries = runtime.libraries if runtime else {}
+    is_release = (
+        runtime and runtime.package in runtime.packages and re.fullmatch(r"[\d.]+", runtime.version)
+    )
+    fields = {
+        "Urgency": "",
+        "Platform": _PLATFORMS.get(machine.platform, _OTHER),
+        "OS Version": machine.os,
+        "ONNX Runtime Installation": "Released Package" if is_release else _OTHER,
+        "ONNX Runtime Version or Commit ID": f"{runtime.version} ({runtime.package})"
+        if runtime
+        else "",
+        "ONNX Runtime API": "Python",
+        "Architecture": _ARCHITECTURES.get(machine.architecture.lower(), _OTHER),
+        "Execution Provider": ", ".join(dict.fromkeys(forms)),
+        "Execution Provider Library Version": ", ".join(f"{k} {v}" for k, v in libraries.items()),
+    }
+    return [
+        "### To reproduce",
+        *_reproduction(audit, bundled),
+        *(f"### {name}\n\n{escaped(value) or '_No response_'}" for name, value in fields.items()),
+        _facts(audit_facts(audit) | {"epaudit": machine.epaudit}),
+    ]
+
+
+def _tensorrt_fields(audit: Audit, bundled: str) -> list[str]:
+    machine, subjects = audit.fingerprint, _subjects(audit)
+    runtime = next((r.runtime for r in subjects if r.runtime), machine.runtime)
+    libraries = runtime.libraries if runtime else {}
+    fields = {
+        "TensorRT Version": libraries.get("tensorrt", "not loaded"),
+        "NVIDIA GPU": ", ".join(f"{g.name} (SM {g.compute_capability})" for g in machine.gpus)
+        or "none",
+        "NVIDIA Driver Version": machine.driver or "none",
+        "CUDA Version": libraries.get("cuda", "not loaded"),
+        "CUDNN Version": libraries.get("cudnn", "not loaded"),
+        "Operating System": machine.os,
+        "Python Version": runtime.python if runtime else "",
+        "Tensorflow Version": "not used",
+        "PyTorch Version": "not used",
+        "Baremetal or Container": "container" if machine.container else "baremetal",
+        "ONNX Runtime Version": f"{runtime.version} ({runtime.package})" if runtime else "",
+    }
+    return [
+        "## Environment",
+        *(f"**{name}**: {escaped(value)}" for name, value in fields.items()),
+        "## Relevant Files",
+        f"**Model link**: {escaped(words.model_line(audit))}",
+        "## Steps To Reproduce",
+        "**Commands or scripts**:",
+        *_reproduction(audit, bundled),
+        "**Have you tried the latest release?**: _fill in_",
+        f"**Can this model run on other frameworks?** Yes: {escaped(audit.reference)}.",
+    ]

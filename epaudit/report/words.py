@@ -1,0 +1,249 @@
+"""The rows and sentences that every format shares. Nothing here is escaped for any of them."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from epaudit.model.values import shape_text
+from epaudit.records import Audit, Culprit, OutputResult, TargetResult, Verdict, badness
+
+_NAMED_NODES = 12
+_LATENCY_CHANGE = 1.2  # below this factor, a few timed runs cannot tell
+
+
+class Table(NamedTuple):
+    headers: list[str]
+    rows: list[list[str]]
+
+
+class Line(NamedTuple):
+    label: str
+    text: str
+    code: bool = False
+
+
+def printable(text: str) -> str:
+    """Control characters in a name are shown, not obeyed."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def clipped(text: str, width: int) -> str:
+    return (
+        text
+        if len(text) <= width
+        else f"{text[: width // 2 - 2]}...{text[-(width - width // 2 - 1) :]}"
+    )
+
+
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1e}" if value else "0"
+
+
+def excess_text(output: OutputResult | None) -> str:
+    if output is None or output.verdict is Verdict.IDENTICAL:
+        return "-"
+    if (excess := output.excess) is None:
+        return "inf" if output.symptom == "values" else "-"
+    text = f"{excess:.2f}" if excess < 10 else f"{excess:,.0f}" if excess < 1e5 else f"{excess:.0e}"
+    return f"<{text}" if output.basis == "floor" else text  # the envelope was not needed
+
+
+def megabytes(size: int | None) -> str:
+    return "" if size is None else f"{size / 1e6:,.0f} MB"
+
+
+def milliseconds(value: float | None) -> str:
+    return (
+        ""
+        if value is None
+        else f"{value:,.0f} ms"
+        if value >= 100
+        else f"{value:.3g} ms"
+        if value >= 0.1
+        else f"{value:.2f} ms"
+    )
+
+
+def share_text(share: float) -> str:
+    """Never rounded to all or nothing."""
+    return f"{min(max(share, 0.01), 0.99) if 0 < share < 1 else share:.0%}"
+
+
+def most_excessive(result: TargetResult) -> OutputResult | None:
+    return max(
+        result.outputs,
+        key=lambda o: (o.verdict.severity, o.excess is None, o.excess or 0),
+        default=None,
+    )
+
+
+def _without_empty_columns(headers: list[str], rows: list[list[str]]) -> Table:
+    used = [i for i in range(len(headers)) if any(row[i] for row in rows)]
+    return Table([headers[i] for i in used], [[row[i] for i in used] for row in rows])
+
+
+def target_table(audit: Audit) -> Table:
+    def row(result: TargetResult) -> list[str]:
+        worst, cost, placement = result.worst, result.cost, result.placement
+        return [
+            result.target,
+            result.verdict,
+            figure(worst.relative_error) if worst else "",
+            excess_text(most_excessive(result)) if worst else "",
+            "~" * placement.estimated + share_text(placement.share) if placement else "",
+            milliseconds(cost.latency_ms) if cost else "",
+            f"{cost.build_seconds:.1f} s" if cost else "",
+            megabytes(cost.host_memory) if cost else "",
+            megabytes(cost.gpu_memory) if cost else "",
+        ]
+
+    headers = ["target", "verdict", "error", "excess", "nodes", "latency", "build", "host", "GPU"]
+    return _without_empty_columns(headers, [row(result) for result in audit.results])
+
+
+def output_table(result: TargetResult, most: int) -> Table:
+    def row(output: OutputResult) -> list[str]:
+        top = output.top_k
+        return [
+            output.name,
+            output.verdict,
+            figure(output.relative_error),
+            figure(output.max_error),
+            str(list(output.worst_index)) if output.worst_index else "",
+            excess_text(output),
+            "" if output.cosine is None else f"{output.cosine:.6f}",
+            f"{share_text(top.top1)} / {share_text(top.overlap)}" if top else "",
+        ]
+
+    headers = ["output", "verdict", "error", "largest", "at", "excess", "cosine", "top-1 / k"]
+    worst_first = sorted(result.outputs, key=badness, reverse=True)
+    return _without_empty_columns(headers, [row(output) for output in worst_first[:most]])
+
+
+def input_lines(audit: Audit, most: int) -> list[str]:
+    lines = [
+        f"{i.name}: {i.dtype} {shape_text(i.shape)}, {i.origin}".rstrip(", ") for i in audit.inputs
+    ]
+    # What was changed in a user's own arrays is never left out.
+    shown = lines[:most] + [
+        line
+        for line, i in zip(lines[most:], audit.inputs[most:], strict=True)
+        if i.origin.startswith("from") and ": " in i.origin
+    ]
+    shown += [f"and {len(lines) - len(shown)} more"] if len(shown) < len(lines) else []
+    return shown + ([f"{audit.samples} samples; the first is shown"] if audit.samples > 1 else [])
+
+
+def model_line(audit: Audit) -> str:
+    model = audit.model
+    nodes = (
+        [f"{model.nodes:,} node{'s' * (model.nodes != 1)}", f"opset {model.opset}"]
+        if model.nodes
+        else []
+    )
+    return ", ".join([model.name, *nodes, f"sha256 {model.sha256[:12]}"])
+
+
+def culprit_text(culprit: Culprit) -> str:
+    count, ops = len(culprit.nodes), {node.name: node.op for node in culprit.graph}
+    shown = culprit.nodes[:_NAMED_NODES]
+    # Exporters name the nodes of one layer by a common path, which is said once.
+    head = shown[0].rpartition("/")[0] + "/" if shown else ""
+    head = head if len(head) > 8 and count > 1 and all(n.startswith(head) for n in shown) else ""
+    names = [
+        n.removeprefix(head) + (f" ({ops[n]})" if ops.get(n, n) not in n else "") for n in shown
+    ]
+    more = f" and {count - len(shown):,} more" if count > len(shown) else ""
+    size = f"{'' if culprit.minimal else 'within '}{count:,} node{'s' * (count != 1)}"
+    return f"{size}{f' in {head}' if head else ''}: {', '.join(names)}{more}"
+
+
+def detail_lines(result: TargetResult) -> list[Line]:
+    """What there is to say about a target, beyond its row in the table."""
+    lines = [] if result.verdict.clean else [Line(result.verdict, result.reason)]
+    if result.verdict.clean and "order" in result.reason:
+        lines.append(Line("note", result.reason))
+    wrong = sorted((o for o in result.outputs if not o.verdict.clean), key=badness, reverse=True)
+    if wrong and wrong[0].max_error is not None:
+        worst, top = wrong[0], wrong[0].top_k
+        cosine = "" if worst.cosine is None else f"; cosine {worst.cosine:.4f}"
+        agree = f"; top-1 agrees in {share_text(top.top1)} of rows" if top else ""
+        lines.append(
+            Line("largest", f"{worst.max_error:.3g} at {list(worst.worst_index)}{cosine}{agree}")
+        )
+    if wrong[1:]:
+        lines.append(Line("also", _some([output.name for output in wrong[1:]], 6)))
+    for output in wrong[:3]:
+        lines += [
+            Line("pattern", f"{output.name}: " * (len(wrong) > 1) + p.summary)
+            for p in output.patterns
+        ]
+    lines += _history_lines(result)
+    if cause := result.cause:
+        tried = _some([experiment.change for experiment in cause.experiments], 8)
+        lines.append(
+            Line("cause", cause.summary + (f" ({tried})" if cause.kind == "unknown" else ""))
+        )
+        lines += [Line("begins", f"at {cause.onset}")] if cause.onset else []
+    if culprit := result.culprit:
+        lines.append(Line("culprit", culprit_text(culprit)))
+        if culprit.arbiter:
+            side = "unknown" if culprit.wrong_side == "unknown" else f"the {culprit.wrong_side}"
+            lines.append(Line("wrong", f"{side}: {culprit.arbiter}"))
+    if result.cause and result.cause.fix:
+        lines.append(Line("switch" if result.verdict.clean else "fix", result.cause.fix, code=True))
+    lines += [Line("fix", result.fix)] if result.fix else []
+    if (placement := result.placement) and result.outputs and placement.share < 0.5:
+        lines.append(
+            Line("note", f"other providers ran most nodes: {_some(placement.elsewhere, 8)}")
+        )
+    if result.cache and result.cache.used:
+        whose = {
+            "own": "epaudit's cache; --fresh builds it again",
+            "user": "a copy of your cache",
+            "warm": "the cache that the cold build wrote",
+        }
+        lines.append(Line("cache", f"the engine came from {whose[result.cache.kind]}"))
+    return lines + [Line("note", note) for note in result.notes]
+
+
+def _history_lines(result: TargetResult) -> Iterator[Line]:
+    if (history := result.history) is None:
+        return
+    if result.verdict is not Verdict.SKIPPED or history.change != "none":
+        was = (
+            f" (it was {history.recorded})"
+            if history.recorded not in (result.verdict, Verdict.SKIPPED)
+            else ""
+        )
+        yield Line("outputs" if result.outputs else "history", history.summary + was)
+    before, now = history.placement, result.placement
+    if before and now and share_text(before.share) != share_text(now.share):
+        left = sorted(set(now.elsewhere) - set(before.elsewhere))
+        moved = f"; now elsewhere: {_some(left, 8)}" if left else ""
+        yield Line(
+            "nodes", f"{share_text(before.share)} -> {share_text(now.share)} on the provider{moved}"
+        )
+    old, new = history.latency_ms, result.cost and result.cost.latency_ms
+    if old and new and max(old / new, new / old) > _LATENCY_CHANGE and abs(new - old) > 0.1:
+        yield Line("latency", f"{milliseconds(old)} -> {milliseconds(new)}")
+
+
+def audit_lines(audit: Audit) -> list[Line]:
+    """What there is to say about the audit as a whole."""
+    lines = [
+        Line("apart", f"{d.first} and {d.second}: {figure(d.relative_error)}")
+        for d in audit.distances
+    ]
+    lines += [Line("note", note) for note in audit.notes]
+    lines += [Line("warning", warning) for warning in audit.warnings]
+    lines += [Line("warning", f"{f.cause}; {f.fix}") for f in audit.fingerprint.findings]
+    return lines + ([Line("bundle", audit.bundle)] if audit.bundle else [])
+
+
+def change_lines(audit: Audit) -> list[str]:
+    changes = audit.upgrade.changes if audit.upgrade else ()
+    return [f"{c.field}: {c.before or 'none'} -> {c.after or 'none'}" for c in changes]
+
+
+def _some(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

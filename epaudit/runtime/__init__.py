@@ -1,0 +1,1 @@
+"""Providers, environments, and the worker processes that run models in them."""

@@ -1,0 +1,63 @@
+"""Reads ONNX Runtime's log: the lines that matter, where nodes went, and which optimisers ran."""
+
+import re
+
+from epaudit.privacy import hide_variables
+
+_DECORATION = re.compile(r"\x1b\[[0-9;]*m|\x00|\r")
+_TIMESTAMP = re.compile(r"^\d{4}-\d\d-\d\d [\d:.]+ ", re.M)
+_CHATTER = re.compile(r"\[[VI]:onnxruntime|^\s*$|^  \S+ \(.*\)$")
+# Printed in runs that are perfectly healthy.
+_HARMLESS = re.compile(
+    r"Skipping tactic|were not assigned to the preferred execution providers"
+    r"|Rerunning with verbose output|Memcpy nodes are added|Removing initializer"
+    r"|appears in graph inputs and will not be treated|generated with INT64 weights"
+    r"|Make sure input .* has Int64 binding|device_discovery|pthread_setaffinity_np"
+    r"|Could not find a CPU kernel and hence can't constant fold|lazy loading is not enabled"
+    r"|Please follow https://"
+)
+_SOURCE_LOCATION = re.compile(
+    r"(?:[A-Za-z]:)?[\\/]\S+\.(?:cc|h|cpp|cu|hpp):\d+ (?:[^()]*?::[^()]*\((?:[^()]|\([^()]*\))*\)"
+    r"(?: const)?(?: \[with [^\]]*\])? )?"
+)
+_TAIL_LINES, _LINE_LENGTH = 12, 600
+
+
+def plain(log: str) -> str:
+    return _TIMESTAMP.sub("", _DECORATION.sub("", log))
+
+
+def tail(log: str) -> str:
+    """The useful end of a log, fit to share."""
+    lines = [
+        line[:_LINE_LENGTH]
+        for line in dict.fromkeys(plain(log).splitlines())
+        if not _CHATTER.search(line) and not _HARMLESS.search(line)
+    ]
+    return hide_variables("\n".join(lines[-_TAIL_LINES:]))
+
+
+def gist(message: str) -> str:
+    """An exception's text on one line, without ONNX Runtime's source paths and signatures."""
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", plain(message))
+    text = re.sub(r"Load model from .*? failed:", "", text)
+    text = " ".join(_SOURCE_LOCATION.sub("", text[:4000]).split())
+    return hide_variables(text if len(text) <= 500 else f"{text[:200]} ... {text[-280:]}")
+
+
+def placed_nodes(log: str) -> list[tuple[str, str, str]]:
+    """Provider, operator and name from a verbose log. A compiled partition is one node."""
+    nodes: list[tuple[str, str, str]] = []
+    provider = ""
+    for line in plain(log).splitlines():
+        if match := re.search(r"All nodes placed on \[(\S+)\]\. Number of nodes: (\d+)", line):
+            nodes += [(match[1], "", "")] * int(match[2])
+        elif match := re.search(r"Node\(s\) placed on \[(\S+)\]", line):
+            provider = match[1]
+        elif provider and (match := re.search(r"VerifyEachNode\w+\] +(\S+) \((.*)\)$", line)):
+            nodes.append((provider, match[1], match[2]))
+    return nodes
+
+
+def active_optimizers(log: str) -> list[str]:
+    return list(dict.fromkeys(re.findall(r"GraphTransformer (\S+) modified: 1", plain(log))))

@@ -1,0 +1,146 @@
+"""One child process that answers requests, and what it means when it stops answering."""
+
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+
+from epaudit.records import Symptom
+from epaudit.runtime import logs, serving
+
+Stage = Literal["start", "open", "run"]  # "start": the provider is not running at all
+
+_LOG_BYTES = 16 << 20
+_WINDOWS_STATUS = {
+    0xC0000005: "an access violation",
+    0xC00000FD: "a stack overflow",
+    0xC0000409: "an abort",
+    0xC0000094: "a division by zero",
+}
+
+
+class Failure(Exception):
+    """A worker raised, crashed or hung. This is a result about a target, never an error of ours."""
+
+    def __init__(self, symptom: Symptom, stage: Stage, message: str, log: str = "") -> None:
+        super().__init__(message)
+        self.symptom, self.stage, self.message, self.log = symptom, stage, message, log
+
+    @property
+    def out_of_memory(self) -> bool:
+        words = ("SIGKILL", "out of memory", "Failed to allocate", "bad_alloc", "ALLOC_FAILED")
+        return any(word in self.message for word in words)
+
+
+class Process:
+    def __init__(self, command: Sequence[str], variables: Mapping[str, str], log: Path) -> None:
+        self._log = log
+        self._lock = threading.Lock()
+        self._replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._log_start = 0
+        with log.open("ab") as file:
+            self._child = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=file,
+                env=variables,
+                start_new_session=True,
+            )
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    @property
+    def alive(self) -> bool:
+        return self._child.poll() is None
+
+    def ask(self, request: Mapping[str, Any], timeout: float, stage: Stage) -> Any:
+        assert self._child.stdin
+        with self._lock:
+            with suppress(OSError, ValueError):  # it has died, as the missing reply will show
+                self._child.stdin.write(json.dumps(request, default=str).encode() + b"\n")
+                self._child.stdin.flush()
+            reply = json.loads(self._wait(timeout, stage))
+        if "result" in reply:
+            return reply["result"]
+        if reply["disk"]:
+            raise OSError(serving.DISK_FULL[0], os.strerror(serving.DISK_FULL[0]))
+        stage = "start" if reply["kind"] == "NotRunning" else stage
+        raise Failure("error", stage, logs.gist(reply["error"]), logs.tail(self.log()))
+
+    def exit_code(self, timeout: float) -> int | None:
+        """Wait for a process that answers nothing to end. None if it had to be killed."""
+        try:
+            return self._child.wait(timeout)
+        except subprocess.TimeoutExpired:
+            return None
+        finally:
+            self.kill()
+
+    def log(self) -> str:
+        """What it has written since `mark_log`."""
+        with self._log.open("rb") as file:
+            file.seek(max(self._log_start, self._log.stat().st_size - _LOG_BYTES))
+            return file.read().decode(errors="replace")
+
+    def mark_log(self) -> None:
+        self._log_start = self._log.stat().st_size
+
+    def kill(self) -> None:
+        if self.alive:
+            with suppress(psutil.Error, OSError):
+                if sys.platform == "win32":  # a virtual environment's python.exe is a launcher
+                    for child in psutil.Process(self._child.pid).children(recursive=True):
+                        child.kill()
+                else:
+                    os.killpg(self._child.pid, signal.SIGKILL)
+            self._child.kill()
+        self._child.wait()
+        with suppress(OSError):
+            assert self._child.stdin
+            self._child.stdin.close()
+
+    def _listen(self) -> None:
+        assert self._child.stdout
+        marker = serving.MARKER.encode()
+        with self._child.stdout as lines:
+            for line in lines:
+                if line.startswith(marker) and line.endswith(b"\n"):
+                    self._replies.put(line.removeprefix(marker))
+        self._replies.put(None)
+
+    def _wait(self, timeout: float, stage: Stage) -> bytes:
+        deadline = time.monotonic() + timeout
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                reply = self._replies.get(timeout=min(left, 0.25))  # so that Windows sees Ctrl-C
+            except queue.Empty:
+                if self.alive:
+                    continue
+                reply = None
+            if reply is not None:
+                return reply
+            self.exit_code(5)
+            raise Failure("crash", stage, _ending(self._child.returncode), logs.tail(self.log()))
+        self.kill()
+        raise Failure("hang", stage, f"hung: no answer in {timeout:g} s", logs.tail(self.log()))
+
+
+def _ending(code: int) -> str:
+    if code in _WINDOWS_STATUS:
+        return f"crashed with {_WINDOWS_STATUS[code]} (0x{code:X})"
+    if code >= 0:
+        return f"exited with code {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    if name == "SIGKILL":
+        return "was killed by SIGKILL, as happens when memory runs out"
+    return f"crashed with {name}"

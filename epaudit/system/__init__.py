@@ -1,0 +1,1 @@
+"""The fingerprint of a machine, and the rules that diagnose its set-up."""

@@ -1,0 +1,20 @@
+"""For test suites."""
+
+from typing import Unpack
+
+from epaudit import api
+from epaudit.keywords import CompareKeywords, Sources
+from epaudit.records import Audit
+
+__all__ = ["assert_consistent"]
+
+
+def assert_consistent(
+    model: api.Model, inputs: Sources | None = None, **keywords: Unpack[CompareKeywords]
+) -> Audit:
+    """Fail, with the table as the message, unless `epaudit compare` would exit 0."""
+    __tracebackhide__ = True
+    audit = api.compare(model, inputs, **keywords)
+    if audit.exit_code:
+        raise AssertionError(f"{audit.conclusion}\n\n{api.render(audit)}")
+    return audit

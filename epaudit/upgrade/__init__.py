@@ -1,0 +1,1 @@
+"""Is this upgrade safe? Baselines, their verification, and the search through releases."""

@@ -1,0 +1,102 @@
+"""Sets each target of a verification beside its baseline, and says whether all is safe."""
+
+from collections.abc import Sequence
+
+from epaudit.audit.conclusion import joined
+from epaudit.records import Change, History, TargetResult, Verdict
+
+REFERENCE = "reference"
+_SHARE_LOST = 0.5  # of the nodes that a provider took, past which it has fallen back
+_WORDS: dict[Change, str] = {
+    "none": "unchanged",
+    "rounding": "changed within rounding",
+    "regression": "regression",
+    "fixed": "fixed",
+    "known": "already in the baseline",
+    "changed": "changed",
+    "lost": "ran before, and now falls back",
+    "gained": "did not run before",
+}
+
+
+def history_of(now: TargetResult, before: TargetResult | None, drift: Verdict | None) -> History:
+    """`drift` judges the target's outputs against its own recorded ones, where both exist."""
+    recorded = before.verdict if before else Verdict.SKIPPED
+    change = _change(now, before, drift)
+    is_fix = change == "fixed" and not now.verdict.clean
+    return History(
+        change=change,
+        recorded=recorded,
+        summary="changed, and the recorded outputs were the wrong ones"
+        if is_fix
+        else _WORDS[change],
+        placement=before.placement if before else None,
+        latency_ms=before.cost.latency_ms if before and before.cost else None,
+    )
+
+
+def _change(now: TargetResult, before: TargetResult | None, drift: Verdict | None) -> Change:
+    if (
+        now.culprit
+        and now.culprit.wrong_side == "reference"
+        and (before is None or before.verdict.clean)
+    ):
+        return "fixed"
+    if before is None or before.verdict is Verdict.SKIPPED:
+        return (
+            "changed"
+            if now.target == REFERENCE
+            else "none"
+            if now.verdict is Verdict.SKIPPED
+            else "gained"
+        )
+    if now.verdict is Verdict.SKIPPED:
+        return "lost"
+    if now.verdict.needs_explaining:
+        if before.verdict.clean:
+            is_shown = now.verdict is Verdict.FAILED or (
+                now.culprit and now.culprit.wrong_side == "target"
+            )
+            return "regression" if is_shown else "changed"
+        same_failure = now.verdict is before.verdict and now.symptom == before.symptom
+        return "known" if same_failure and (drift is None or not drift.fault) else "changed"
+    if (
+        now.placement
+        and before.placement
+        and now.placement.share < _SHARE_LOST * before.placement.share
+    ):
+        return "lost"
+    if not before.verdict.clean:
+        return "fixed"
+    return "none" if drift is Verdict.IDENTICAL else "rounding"
+
+
+def safety(results: Sequence[TargetResult], exit_code: int) -> tuple[int, str]:
+    """`exit_code` is what the verdicts alone give."""
+
+    def having(*changes: Change, clean: bool = False) -> list[TargetResult]:
+        chosen = (r for r in results if r.history and r.history.change in changes)
+        return [result for result in chosen if result.verdict.clean == clean]
+
+    lost = having("lost") + having("lost", clean=True)
+    skipped = [r for r in having("none") if r.verdict is Verdict.SKIPPED]
+    parts = [
+        (having("regression"), "{} regressed."),
+        (having("changed"), "{} changed by more than rounding explains, or cannot be vouched for."),
+        (having("gained"), "{} did not run before, and cannot be trusted now."),
+        (
+            having("fixed"),
+            "{} changed, and that is a fix: the recorded outputs were wrong. Record again.",
+        ),
+        (lost, "{} ran before, and now falls back."),
+        (having("known"), "{} has a problem that was already in the baseline."),
+        (
+            having("none", "rounding", "gained", clean=True),
+            "{} gave the recorded outputs, to within rounding.",
+        ),
+        (having("fixed", clean=True), "{} no longer has its recorded problem."),
+        (skipped, "Not checked, as in the baseline: {}."),
+    ]
+    code = exit_code or (3 if lost else 0)
+    sentences = [words.format(joined(some)) for some, words in parts if some]
+    return code, " ".join(["Not safe:" if code else "Safe:", *sentences])

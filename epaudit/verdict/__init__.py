@@ -1,0 +1,1 @@
+"""Noise or fault: the envelope, the judgement, and the patterns in an error."""

@@ -1,0 +1,105 @@
+"""How far outputs move when the reference runs the graph with its floats rounded."""
+
+import threading
+from functools import cached_property
+from pathlib import Path
+
+from epaudit.model import graph, operators
+from epaudit.model.rounding import Rounded, rounded
+from epaudit.model.values import Values, is_float, type_name
+from epaudit.records import Precision
+from epaudit.runtime.process import Failure
+from epaudit.runtime.runner import Session
+from epaudit.runtime.subject import Inputs, Subject
+from epaudit.runtime.transport import read_values
+from epaudit.verdict import margins
+from epaudit.verdict.excess import Draw
+from epaudit.verdict.spread import flatten, measure
+from epaudit.verdict.ties import untangle
+
+Key = tuple[tuple[Path, ...], Precision]
+
+
+class Envelope:
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.drawn: dict[Key, list[Draw]] = {}
+        self.problem = "" if subject.proto else "a .ort model cannot be edited"
+        nodes = graph.all_nodes(subject.proto.graph) if subject.proto else ()
+        self.operators = {node.op_type for node in nodes}
+        self._open: tuple[Rounded, Session] | None = None
+        self._base: tuple[tuple[Path, ...], Path] | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def ranks(self) -> bool:
+        return not self.operators.isdisjoint(operators.RANKING)
+
+    @cached_property
+    def jumps(self) -> bool:
+        """Whether a rounding error can reach an operator whose output moves in steps."""
+        if self.problem or self.operators.isdisjoint(operators.JUMPING):
+            return False
+        assert self.subject.proto
+        main, dtypes = self.subject.proto.graph, self.subject.dtypes
+        varying = graph.dependents(main, graph.fed_names(main), through_shapes=False)
+        for node in graph.all_nodes(main):
+            to = graph.attribute(node, "to")
+            stays_float = to and type_name(to.i) in ("float16", "bfloat16", "float32", "float64")
+            floats = (n in varying and is_float(dtypes.get(n, "float")) for n in node.input)
+            if node.op_type in operators.JUMPING and not stays_float and any(floats):
+                return True
+        return False
+
+    def draws(self, inputs: Inputs, precision: Precision, count: int) -> list[Draw]:
+        """The first `count` draws; fewer when the schedule ends, or the graph does not run."""
+        with self._lock:
+            drawn = self.drawn.setdefault((tuple(inputs), precision), [])
+            try:
+                while not self.problem and len(drawn) < count:
+                    schedule = margins.JUMPING_DRAWS if self.jumps else margins.SMOOTH_DRAWS
+                    if len(drawn) >= len(schedule):
+                        break
+                    drawn.append(self._draw(inputs, precision, *schedule[len(drawn)]))
+            except Failure as failure:
+                self.problem = f"the rounded graph does not run: {failure.message}"
+            return drawn[:count]
+
+    def close(self) -> None:
+        if self._open:
+            self._open[1].close()
+            self._open = None
+
+    def _draw(self, inputs: Inputs, precision: Precision, draw: int, gain: float) -> Draw:
+        # Against the same graph with no rounding, not against the reference: the added nodes can
+        # keep ONNX Runtime from a mistake of its own, and that difference is no rounding.
+        if self._base is None or self._base[0] != tuple(inputs):
+            if self._base:
+                self._base[1].unlink()
+            self._base = tuple(inputs), self._run(inputs, precision, 0, 0.0)
+        try:
+            file = self._run(inputs, precision, draw, gain)
+        except Failure as failure:
+            if failure.symptom != "error":
+                raise
+            return Draw(gain=gain, outputs={})  # a rounded value was an index or a size
+        base, moved = read_values(self._base[1]), read_values(file)
+        file.unlink()
+        moved, _ = untangle(base, moved, tie_unit(precision), self.ranks)
+        return Draw(
+            gain=gain, outputs={n: measure(flatten(base[n]), flatten(moved[n])) for n in base}
+        )
+
+    def _run(self, inputs: Inputs, precision: Precision, draw: int, gain: float) -> Path:
+        subject = self.subject
+        if self._open is None or not self._open[1].alive:
+            assert subject.proto
+            rewrite = rounded(subject.proto, subject.dtypes)
+            self._open = rewrite, subject.reference.open(rewrite.model, prepacked=False)
+        rewrite, session = self._open
+        controls: Values = rewrite.controls(*margins.BITS[precision], draw, gain)
+        return session.run([*inputs, subject.bench.save(controls)])
+
+
+def tie_unit(precision: Precision) -> float:
+    return margins.THRESHOLD * 2.0 ** -margins.BITS[precision][1]

@@ -1,0 +1,67 @@
+"""The user's own tolerances, which replace the envelope."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from epaudit.errors import EpauditError
+from epaudit.model.inputs.request import listed
+from epaudit.model.values import Array
+
+EVERY_OUTPUT = ""
+_BLOCK = 1 << 18
+
+
+def parse_limits(flag: str, texts: Iterable[str]) -> dict[str, float]:
+    limits = {}
+    for text in texts:
+        name, _, number = text.rpartition("=")
+        try:
+            limits[name] = float(number)
+        except ValueError as error:
+            raise EpauditError(f"cannot read {flag} {text!r}; write 1e-3 or OUTPUT=1e-3") from error
+    return limits
+
+
+@dataclass(frozen=True)
+class Limits:
+    atol: Mapping[str, float] = field(default_factory=dict)
+    rtol: Mapping[str, float] = field(default_factory=dict)
+
+    def check(self, outputs: list[str]) -> None:
+        for flag, limits in (("--atol", self.atol), ("--rtol", self.rtol)):
+            for name, value in limits.items():
+                if name not in (EVERY_OUTPUT, *outputs):
+                    raise EpauditError(
+                        f"{flag}: the model has no output {name!r}; it has {listed(outputs)}"
+                    )
+                if not 0 <= value < math.inf:
+                    raise EpauditError(f"{flag} is {value}; give a finite number, 0 or more")
+
+    def for_cut(self, outputs: Iterable[str]) -> "Limits":
+        """A limit is in the units of the model's outputs, and says nothing of values inside it."""
+        limits = {name: limit for name in outputs if (limit := self.of(name))}
+        return Limits(*({name: limit[side] for name, limit in limits.items()} for side in (0, 1)))
+
+    def of(self, output: str) -> tuple[float, float] | None:
+        atol, rtol = (d.get(output, d.get(EVERY_OUTPUT)) for d in (self.atol, self.rtol))
+        return None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0)
+
+
+def over_limit(expected: Array, got: Array, atol: float, rtol: float) -> float:
+    """The largest |got - expected| / (atol + rtol * |expected|), as numpy.allclose has it."""
+    largest = 0.0
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    first, second = expected.reshape(-1), got.reshape(-1)
+    with np.errstate(all="ignore"):
+        for start in range(0, first.size, _BLOCK):
+            a, b = first[start : start + _BLOCK], second[start : start + _BLOCK]
+            if a.dtype.kind in "iu":  # float64 cannot tell large integers apart
+                error = (np.maximum(a, b) - np.minimum(a, b)).view(f"u{a.itemsize}").astype(wide)
+            else:
+                error = np.abs(b.astype(wide) - a.astype(wide))
+            ratios = error / (atol + rtol * np.abs(a.astype(wide)))
+            largest = max(largest, float(ratios.max(initial=0, where=error > 0)))
+    return largest

@@ -1,0 +1,48 @@
+"""The constants that a verdict depends on. scripts/calibrate.py measures their effect."""
+
+from epaudit.records import Precision
+
+# An error up to this many times the envelope is noise. Healthy runs stay near 1.
+THRESHOLD = 8.0
+
+# Explained by rounding or not, a relative L2 error above this is too large to vouch for.
+UNSTABLE = 0.05
+
+# Significand bits kept on the inputs of contractions, and elsewhere. fp32 keeps four fewer than
+# it has, since one rounding of each input stands in for the rounding of every partial sum.
+BITS: dict[Precision, tuple[int, int]] = {
+    "fp32": (20, 20),
+    "tf32": (11, 20),
+    "fp16": (11, 11),
+    "bf16": (8, 8),
+}
+
+# An output cannot be more exact than its own type.
+OUTPUT_BITS = {"float16": 11, "bfloat16": 8}
+
+# Without an envelope, this many roundings at the target's precision stand in for it.
+FALLBACK_ROUNDINGS: dict[Precision, float] = {"fp32": 16, "tf32": 4, "fp16": 4, "bf16": 4}
+
+# A column or channel is judged apart once it has this many values, so that an error in class ids
+# cannot hide behind box coordinates. It is never held to less than this share of the average one.
+LANE_VALUES = 4
+LANE_FLOOR = 1 / 16
+
+# Values from here on that stand this many octaves above all the others are masks, not data. They
+# are compared one by one, so that they do not widen what the others are allowed.
+OUTSIZED_FROM = 2.0**13
+OUTSIZED_GAP = 4
+
+# Where outputs move in steps, the largest error says little. From this many errors on, their
+# number is held against the envelope's too.
+RANK_VALUES = 16
+
+# The runs of the rounded graph, as (draw, gain), in the order in which they are taken. More are
+# only taken while an output is about to be called a fault. Where outputs can jump, larger
+# roundings in both directions look for the near-ties; their effect is scaled back by the gain.
+SMOOTH_DRAWS = tuple((draw, 1.0) for draw in range(0, 12, 2))
+JUMPING_DRAWS = ((0, 1.0), (1, 1.0), *((draw, 4.0) for draw in range(10)))
+
+# Past this excess, more draws cannot change the verdict on a smooth output with this many values.
+HOPELESS_EXCESS = 64.0
+HOPELESS_VALUES = 64
