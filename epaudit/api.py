@@ -92,7 +92,7 @@ def fingerprint(
     from epaudit.system.survey import survey
 
     with Bench(120, progress) as bench:
-        return shareable(survey(bench, env and os.fspath(env)))
+        return shareable(survey(bench, os.fspath(env) if env else None))
 
 
 def render(

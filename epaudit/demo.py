@@ -1,4 +1,4 @@
-"""Small example models. Nothing about their results is prepared: they are audited like any other."""
+"""Small example models. No result is prepared: they are audited like any other."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,8 @@ def examples() -> list[Example]:
         ),
         Example(
             "normalisation",
-            "A layer norm that subtracts the other way round, which an optimiser can mistake for the usual one.",
+            "A layer norm that subtracts the other way round, which an optimiser can mistake "
+            "for the usual one.",
             _normalisation(),
             ("cpu",),
         ),

@@ -61,7 +61,8 @@ def sample_case(subject: Subject, session: Session, request: InputRequest) -> Ca
             for kind in dict.fromkeys((dull or {}).values()):
                 names = listed(name for name, its in (dull or {}).items() if its == kind)
                 case.warnings.append(
-                    f"the reference's {names} is {kind}, so agreement on it proves little; give other --inputs"
+                    f"the reference's {names} is {kind}, so agreement on it proves little; give "
+                    "other --inputs"
                 )
             if ignored := sampler.gatherer.ignored:
                 case.warnings.append(

@@ -77,7 +77,9 @@ class Explainer:
         """Harmless, but it is what most users came to ask about."""
 
         def errors(of: TargetResult) -> list[float | None]:
-            return [s.relative_error for s in of.samples] or [of.worst and of.worst.relative_error]
+            return [s.relative_error for s in of.samples] or [
+                of.worst.relative_error if of.worst else None
+            ]
 
         if not any(sweeps.shows_tf32(error, None) for error in errors(result)):
             return result
@@ -96,7 +98,9 @@ class Explainer:
         largest = max(error or 0.0 for error in without)
         cause = Cause(
             kind="tf32",
-            summary=f"TF32, which is harmless rounding here; with it off the error is {largest:.1e}",
+            summary=(
+                f"TF32, which is harmless rounding here; with it off the error is {largest:.1e}"
+            ),
             fix=tf32_fix(run.setup, result.runtime),
             onset=sweeps.onset([sample.label for sample in self.case.samples], affected),
             experiments=(Experiment(change="TF32 off", outcome="cured"),),

@@ -45,7 +45,8 @@ def judge_external(
             unchecked.update({name: None for name in names if name not in values})
     if count != len(case.samples):
         raise EpauditError(
-            f"--outputs holds {count} samples, but --inputs holds {len(case.samples)}; give one set of outputs for each"
+            f"--outputs holds {count} samples, but --inputs holds {len(case.samples)}; give one "
+            "set of outputs for each"
         )
     notes = [*tally.notes(), *changes]
     if unchecked:
@@ -74,7 +75,8 @@ def _fitted(name: str, given: Given, expected: Value) -> Value:
         return [_fitted(name, item, like) for item, like in zip(items, expected, strict=True)]
     if not isinstance(expected, np.ndarray):
         raise EpauditError(
-            f"{given.source}: {name!r} is not a tensor or a list of them, as the model's is; leave it out"
+            f"{given.source}: {name!r} is not a tensor or a list of them, as the model's is; "
+            "leave it out"
         )
     slot = Slot(name, name_of(expected), expected.shape)
     if isinstance(value, Path):
@@ -88,10 +90,8 @@ def _fitted(name: str, given: Given, expected: Value) -> Value:
         array = fit_type(array, slot, given.changes)
     with suppress(EpauditError):
         array = fit_type(array, slot, given.changes if hasattr(value, "dtype") else [])
-    if array.shape != expected.shape and array.size == expected.size:
-        if array.ndim <= 1 or (1, *array.shape) == expected.shape:
-            given.changes.append(
-                "batch axis added" if array.ndim > 1 else "reshaped from a flat array"
-            )
-            return array.reshape(expected.shape)
+    only_axes_are_lost = array.ndim <= 1 or (1, *array.shape) == expected.shape
+    if array.shape != expected.shape and array.size == expected.size and only_axes_are_lost:
+        given.changes.append("batch axis added" if array.ndim > 1 else "reshaped from a flat array")
+        return array.reshape(expected.shape)
     return array

@@ -104,7 +104,8 @@ class Auditor:
         with session:
             if not session.placement(self.subject.nodes).share:
                 raise EpauditError(
-                    f"--reference {self.options.reference} takes no node of this model; pick another"
+                    f"--reference {self.options.reference} takes no node of this model; pick "
+                    "another"
                 )
             self.options.limits.check([slot.name for slot in session.outputs])
             return sample_case(self.subject, session, self.options.inputs)
@@ -167,7 +168,10 @@ class Auditor:
             schema=SCHEMA,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             model=self.info.result(),
-            reference=f"{setup.provider.key} without graph optimisation, {runtime.package} {runtime.version}",
+            reference=(
+                f"{setup.provider.key} without graph optimisation, {runtime.package} "
+                f"{runtime.version}"
+            ),
             fingerprint=machine,
             inputs=case.inputs,
             samples=len(case.samples),
@@ -213,12 +217,14 @@ class Auditor:
         if self._random:
             kinds = ", ".join(sorted({node.op_type for node in self._random}))
             notes.append(
-                f"{kinds} read fixed, seeded values, so the providers' own random kernels were not checked"
+                f"{kinds} read fixed, seeded values, so the providers' own random kernels were "
+                "not checked"
             )
         on_cpu = self.subject.reference.setup.provider is providers.CPU
         if self.model.proto and on_cpu and holds_narrow_floats(self.model.proto):
             notes.append(
-                "the model holds 16-bit floats, which the CPU provider computes in fp32: it hides overflow"
+                "the model holds 16-bit floats, which the CPU provider computes in fp32: it "
+                "hides overflow"
             )
         return notes
 

@@ -63,7 +63,8 @@ def rejected(sample: Sample, slots: list[Slot], failure: Failure) -> EpauditErro
         advice += ", or raise --timeout"
     kind = "generated" if generated else "given"
     return EpauditError(
-        f"the reference cannot run the {kind} inputs ({shapes}): {failure.message.rstrip('.')}. {_capital(advice)}"
+        f"the reference cannot run the {kind} inputs ({shapes}): {failure.message.rstrip('.')}. "
+        f"{_capital(advice)}"
     )
 
 

@@ -221,7 +221,10 @@ class TargetRun:
             reason, fix = rules.why_not_started(facts, failure.message)
         elif failure:
             doing = "running" if failure.stage == "run" else "loading"
-            reason = f"{'raised' if failure.symptom == 'error' else failure.message} while {doing} the model"
+            reason = (
+                f"{'raised' if failure.symptom == 'error' else failure.message} while {doing} "
+                "the model"
+            )
             reason += f": {failure.message}" if failure.symptom == "error" else ""
             fix = "raise --timeout, if it is only slow" if failure.symptom == "hang" else ""
         else:
@@ -257,7 +260,8 @@ class TargetRun:
         setup, offer, notes = self.setup, self.runner.offer, self.tally.notes()
         if repeatable is False:
             notes.append(
-                "it does not repeat itself: the same inputs gave other bits; the worst run is judged"
+                "it does not repeat itself: the same inputs gave other bits; the worst run is "
+                "judged"
             )
         if setup.converts and setup.provider is providers.CPU:
             notes.append(
@@ -268,7 +272,8 @@ class TargetRun:
             key for key, value in setup.options.items() if controlled.get(key, value) != value
         ]:
             notes.append(
-                f"-O replaces epaudit's {', '.join(overridden)}; it is still judged at {setup.precision}"
+                f"-O replaces epaudit's {', '.join(overridden)}; it is still judged at "
+                f"{setup.precision}"
             )
         checks = setup.provider.rejects_unknown and setup.provider.name in offer.providers
         if setup.options and not checks:

@@ -83,5 +83,6 @@ class Tally:
             return []
         problem = self.judge.envelope.problem or "every rounded run changed the output's shape"
         return [
-            f"no envelope could be built ({problem}), so a fixed tolerance for {self.precision} was used"
+            f"no envelope could be built ({problem}), so a fixed tolerance for {self.precision} "
+            "was used"
         ]

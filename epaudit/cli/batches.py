@@ -64,7 +64,8 @@ def audit_each(
         unusable = f" Unusable: {', '.join(errors)}." if errors else ""
         printer.show(
             wrapped(
-                f"{len(codes)} files: {', '.join(f'{n} {words}' for words, n in counts if n)}.{unusable}"
+                f"{len(codes)} files: "
+                f"{', '.join(f'{n} {words}' for words, n in counts if n)}.{unusable}"
             )
             + "\n"
         )

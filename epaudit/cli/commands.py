@@ -1,11 +1,11 @@
-"""One function for each command. Each takes its flags and the raw arguments, and gives the exit code."""
+"""One function for each command. Each takes flags and raw arguments, and gives the exit code."""
 
 import os
 import shlex
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,7 @@ from epaudit.system.differences import machine_differences
 from epaudit.verdict.limits import parse_limits
 
 _BASELINE = ".epaudit"
-_PARSERS = {
+_PARSERS: dict[str, Callable[[list[str]], object]] = {
     "options": parse_provider_options,
     "shapes": parse_shapes,
     "dims": parse_dims,

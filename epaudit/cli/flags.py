@@ -1,4 +1,4 @@
-"""The command line's spelling. Flags that are not given stay absent, so the library's defaults hold."""
+"""The command line's spelling. A flag that is not given stays absent: the library has defaults."""
 
 import argparse
 from typing import Any, NoReturn

@@ -35,7 +35,7 @@ class Causes:
         self.experiments: list[Experiment] = []
 
     def find(self) -> Cause | None:
-        """From the most specific cure to the bluntest, since full precision cures almost anything."""
+        """From the most specific cure to the bluntest, since fp32 cures almost anything."""
         steps: list[Callable[[], Cause | None]] = [
             self._options,
             self._tf32,

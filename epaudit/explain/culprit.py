@@ -137,7 +137,7 @@ class Search:
         return inferred if known else replace(inferred, dims=(None,) * len(shape))
 
     def _matters(self, chosen: Sequence[int], observation: Observation) -> bool:
-        """Whether the target's values from this cut spoil the outputs when the reference goes on."""
+        """Whether the target's values from this cut spoil the outputs on the reference too."""
         cutter, whole = self.cutter, self.whole
         wrong = {output.name for output in observation.outputs if not output.verdict.clean}
         if observation.got is None or not wrong.isdisjoint(cutter.outputs):

@@ -1,4 +1,4 @@
-"""Runs a small graph with onnx.reference. A child process, as it is slow to load and may not end."""
+"""Runs a small graph with onnx.reference. A child process: it is slow to load and may not end."""
 
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from epaudit.runtime.transport import read_values
 class BatchNormalization(OpRun):
     """For opsets 9 to 13, onnx's own mixes the batch's statistics into inference."""
 
-    def _run(self, x: Any, *parameters: Any, epsilon: float = 1e-5, **_: Any) -> tuple[Any]:  # type: ignore[override]
+    def _run(self, x: Any, *parameters: Any, epsilon: float = 1e-5, **_: Any) -> tuple[Any]:
         scale, bias, mean, variance = (p.reshape(-1, *[1] * (x.ndim - 2)) for p in parameters)
         return (((x - mean) / np.sqrt(variance + epsilon) * scale + bias).astype(x.dtype),)
 

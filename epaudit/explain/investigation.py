@@ -49,7 +49,8 @@ class Investigation:
                         self.ruling = arbiter.rule(self.cut, self.setup.precision)
         except OutOfTime:
             self.notes.append(
-                "the explanation ran out of time, so this is the best so far; raise --explain-budget"
+                "the explanation ran out of time, so this is the best so far; raise "
+                "--explain-budget"
             )
         except Failure as failure:
             self.notes.append(

@@ -55,7 +55,10 @@ def converted_range(lab: Lab, trial: Trial, setup: Setup, fault: Observation) ->
     return Cause(
         kind="range",
         summary=f"{needed[0]}{others}",
-        fix=f"epaudit.convert_to_fp16(model, 'fp16.onnx', keep={_nodes_around(cutter, needed)}){then}",
+        fix=(
+            "epaudit.convert_to_fp16(model, 'fp16.onnx', "
+            f"keep={_nodes_around(cutter, needed)}){then}"
+        ),
         tensor=needed[0].name,
     )
 

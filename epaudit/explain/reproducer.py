@@ -143,7 +143,7 @@ def _write(found: Investigation, cut: Cut) -> Path:
 
 
 def _limit(output: OutputResult, expected: Array) -> dict[str, float]:
-    """What rounding allows; or half of the error, where that is more than the error in both norms."""
+    """What rounding allows; or half of the error, if neither plain norm shows the fault."""
     error = output.max_error or 0.0
     if expected.dtype.kind != "f":
         differing = (output.relative_error or 0.0) * expected.size

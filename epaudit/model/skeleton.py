@@ -29,7 +29,9 @@ _FIXED_SIZES = {1: 8, 5: 4}
 def read_skeleton(path: Path) -> ModelProto:
     """Raises ValueError, IndexError or protobuf's DecodeError if the file is no model."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return ModelProto.FromString(_lighten(data, 0, len(data), "model", path.name))
+        model = ModelProto()
+        model.ParseFromString(_lighten(data, 0, len(data), "model", path.name))
+        return model
 
 
 def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:

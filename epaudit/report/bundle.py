@@ -21,7 +21,8 @@ def write_bundle(
         target: f"fault{number}/" if number > 1 else "" for number, target in enumerate(usable, 1)
     }
     steps = [
-        f"For {target}, run python {place}reproduce.py from the attached zip: it exits 1 while the fault shows."
+        f"For {target}, run python {place}reproduce.py from the attached zip: it exits 1 while "
+        "the fault shows."
         for target, place in places.items()
     ]
     pictured = any(output.pictures for result in audit.results for output in result.outputs)
@@ -29,31 +30,35 @@ def write_bundle(
         "the report, with figures and shapes but no names"
         if anonymous
         else (
-            f"the report, with the names of your model, its inputs, outputs and culprit nodes{', and small pictures of outputs' * pictured}"
+            "the report, with the names of your model, its inputs, outputs and culprit "
+            f"nodes{', and small pictures of outputs' * pictured}"
         )
     )
     told = [
         f"It holds {report}.",
         *(f"For {target} it holds {r.contents}." for target, r in reproducers.items()),
     ]
-    with replacing(path) as unfinished:
-        with zipfile.ZipFile(unfinished, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-            for target, folder in usable.items():
-                for file in sorted(folder.iterdir()):
-                    archive.write(file, places[target] + file.name)
-            size = sum(member.compress_size for member in archive.infolist())
-            if size > ATTACHMENT_BYTES:
-                steps.append(
-                    f"At {size / 1e6:.0f} MB the zip is too large to attach on GitHub (25 MB), so link to it."
-                )
-                told.append(steps[-1])
-            archive.writestr("audit.json", audit.to_json())
-            archive.writestr(
-                "report.md",
-                audit_markdown(
-                    [audit],
-                    template,
-                    " ".join(steps) or "The attached zip holds the audit, and no model.",
-                ),
+    with (
+        replacing(path) as part,
+        zipfile.ZipFile(part, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        for target, folder in usable.items():
+            for file in sorted(folder.iterdir()):
+                archive.write(file, places[target] + file.name)
+        size = sum(member.compress_size for member in archive.infolist())
+        if size > ATTACHMENT_BYTES:
+            steps.append(
+                f"At {size / 1e6:.0f} MB the zip is too large to attach on GitHub (25 MB), "
+                "so link to it."
             )
+            told.append(steps[-1])
+        archive.writestr("audit.json", audit.to_json())
+        archive.writestr(
+            "report.md",
+            audit_markdown(
+                [audit],
+                template,
+                " ".join(steps) or "The attached zip holds the audit, and no model.",
+            ),
+        )
     return told

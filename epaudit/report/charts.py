@@ -110,7 +110,8 @@ def culprit_drawing(culprit: Culprit) -> Drawing:
         for source, span in ((boxes[name], row - rows[name]) for name in sources):
             if span == 1:
                 arrows.append(
-                    f"M{source.x + _BOX_WIDTH / 2} {source.y + _BOX_HEIGHT}L{x + _BOX_WIDTH / 2} {y}"
+                    f"M{source.x + _BOX_WIDTH / 2} "
+                    f"{source.y + _BOX_HEIGHT}L{x + _BOX_WIDTH / 2} {y}"
                 )
             else:
                 side, start, end = (

@@ -165,7 +165,7 @@ def _reproduction(audit: Audit, bundled: str) -> list[str]:
     ]
     return [
         escaped(bundled)
-        or "Add `--bundle fault.zip` to the command for a script that needs only numpy and onnxruntime.",
+        or "`--bundle fault.zip` writes a script that needs only numpy and onnxruntime.",
         _fenced(audit.command) if audit.command else "",
         _bullets(
             [

@@ -51,5 +51,6 @@ def _convert(path: Path, item: object, kind: type[T], command: str) -> T:
         return msgspec.convert(item, kind)
     except msgspec.ValidationError as error:
         raise EpauditError(
-            f"{path} is no {kind.__name__.lower()} ({error}); give a file from `epaudit {command} --json`"
+            f"{path} is no {kind.__name__.lower()} ({error}); give a file from `epaudit "
+            f"{command} --json`"
         ) from error

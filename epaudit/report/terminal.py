@@ -117,7 +117,10 @@ def differences_text(changes: Sequence[Difference]) -> str:
 
 def bisection_text(found: Bisection) -> str:
     steps = _pairs([(f"{step.version:9} {step.outcome}", step.reason) for step in found.steps])
-    closing = f"{found.package} {found.last_good} is the last good release, and {found.first_bad} is the first bad one."
+    closing = (
+        f"{found.package} {found.last_good} is the last good release, and {found.first_bad} is "
+        "the first bad one."
+    )
     if found.untested:
         closing += (
             f" The change may be in {', '.join(found.untested)}, which had to be stepped over."

@@ -86,7 +86,7 @@ def _requirements(spec: str) -> list[str]:
 
 
 def is_runtime_package(name: str) -> bool:
-    """Whether the package installs the `onnxruntime` module itself, unlike a plugin or an add-on."""
+    """Whether the package installs the `onnxruntime` module itself, as a plugin does not."""
     return bool(re.match(r"ort-nightly|onnxruntime($|-(?!ep-|extensions|genai|tools))", name))
 
 

@@ -21,7 +21,7 @@ from epaudit.runtime import logs, providers, releases, wire
 from epaudit.runtime.bench import Bench
 from epaudit.runtime.environments import Environment, is_runtime_package
 from epaudit.runtime.placement import placement_of
-from epaudit.runtime.process import Failure, Process, Stage
+from epaudit.runtime.process import Failure, Process
 from epaudit.runtime.providers import Offer, Variables
 from epaudit.runtime.setups import Setup
 from epaudit.runtime.transport import Shapes
@@ -220,9 +220,9 @@ class Session:
             with suppress(Failure):
                 self._process.ask({"do": "close", "key": self._key}, self._bench.timeout, "run")
 
-    def _ask(self, do: str, stage: Stage = "run", **arguments: object) -> Any:
+    def _ask(self, do: str, **arguments: object) -> Any:
         try:
-            return self._bench.ask(self._process, {"do": do, "key": self._key, **arguments}, stage)
+            return self._bench.ask(self._process, {"do": do, "key": self._key, **arguments}, "run")
         except Failure:
             if self.setup.provider.nvidia:  # after most CUDA errors, every later call fails too
                 self._process.kill()

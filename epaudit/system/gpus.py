@@ -117,7 +117,7 @@ def gpu_memory_freed(pid: int, stop: Callable[[], None]) -> int | None:
             with suppress(pynvml.NVMLError):
                 running = [p for h in handles for p in nvml.nvmlDeviceGetComputeRunningProcesses(h)]
                 if held := sum(p.usedGpuMemory or 0 for p in running if p.pid == pid):
-                    return held
+                    return int(held)
             before = sum(nvml.nvmlDeviceGetMemoryInfo(handle).used for handle in handles)
             stop()
             freed = before - sum(nvml.nvmlDeviceGetMemoryInfo(handle).used for handle in handles)

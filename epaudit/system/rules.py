@@ -41,12 +41,10 @@ class Facts:
     @property
     def cuda(self) -> int | None:
         """The major version that this build needs."""
+        if self.runtime.cuda_build:
+            return int(self.runtime.cuda_build.split(".")[0])
         needs = releases.needs_of(self.runtime.version)
-        return (
-            int(self.runtime.cuda_build.split(".")[0])
-            if self.runtime.cuda_build
-            else needs and needs.cuda
-        )
+        return needs.cuda if needs else None
 
     @property
     def missing(self) -> list[str]:
@@ -160,7 +158,11 @@ def _wrong_major(facts: Facts) -> Fields:
 
 
 def _missing_library(facts: Facts) -> Fields:
-    return {"names": ", ".join(facts.missing)} if facts.missing else None
+    return (
+        {"names": facts.missing[0] + " and others" * bool(facts.missing[1:])}
+        if facts.missing
+        else None
+    )
 
 
 def _no_device(key: str) -> Callable[[Facts], Fields]:

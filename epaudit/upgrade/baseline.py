@@ -74,7 +74,7 @@ def read_baseline(path: Path, store: Store) -> tuple[Baseline, dict[str, Path]]:
         with zipfile.ZipFile(path) as archive:
             _check_size(path, sum(member.file_size for member in archive.infolist()))
             baseline = _document(path, archive)
-            files = {}
+            files: dict[str, Path] = {}
             for sample in baseline.samples:
                 for name in {sample.inputs, sample.reference, *sample.targets.values()} - set(
                     files
@@ -95,7 +95,8 @@ def read_baseline(path: Path, store: Store) -> tuple[Baseline, dict[str, Path]]:
         if isinstance(error, OSError) and error.errno in serving.DISK_FULL:
             raise
         raise EpauditError(
-            f"{path} is damaged, or is no baseline ({error}); restore it, or run `epaudit record` again"
+            f"{path} is damaged, or is no baseline ({error}); restore it, or run `epaudit "
+            "record` again"
         ) from error
 
 

@@ -74,7 +74,8 @@ def bisect_releases(
         )
     if (last := check(versions[-1], True)).outcome != "bad":
         raise EpauditError(
-            f"{name} {versions[-1]} is not bad ({last.reason}); give another --bad, or the --inputs and -t that show the fault"
+            f"{name} {versions[-1]} is not bad ({last.reason}); give another --bad, or the "
+            "--inputs and -t that show the fault"
         )
     low, high, left = 0, len(versions) - 1, list(range(1, len(versions) - 1))
     while left := [position for position in left if low < position < high]:

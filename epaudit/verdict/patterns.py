@@ -48,7 +48,10 @@ def find_patterns(expected: Array, got: Array, result: OutputResult) -> tuple[Pa
         if not found or found[0].kind == "zeros":
             found += _rows(a, b, wrong, tolerance) or _confined(wrong, partial)
     if (top := result.top_k) and top.top1 < 1 and not any(p.kind == "rows" for p in found):
-        words = f"top-1 changed in {1 - top.top1:.0%} of rows; {top.overlap:.0%} of the top {top.k} remain"
+        words = (
+            f"top-1 changed in {1 - top.top1:.0%} of rows; {top.overlap:.0%} of the top {top.k} "
+            "remain"
+        )
         found.append(Pattern(kind="top-k", summary=words, value=top.top1))
     return tuple(found)
 
@@ -107,13 +110,12 @@ def _transposed(a: Array, b: Array, size: float) -> Iterator[Pattern]:
         turned = a.transpose(axes)
         if turned.shape != b.shape and a.shape != b.shape:
             continue
-        if _norm(turned.flat[: head.size] - head) < _LEFT_OVER * size:
-            if _norm(turned.reshape(b.shape) - b) < _LEFT_OVER * size:
-                laid = (
-                    "" if turned.shape == b.shape else f", laid out as {shape_text(turned.shape)}"
-                )
-                words = f"the output is the reference with its axes in the order {axes}{laid}"
-                yield Pattern(kind="transpose", summary=words, axes=axes)
+        if _norm(turned.flat[: head.size] - head) >= _LEFT_OVER * size:
+            continue
+        if _norm(turned.reshape(b.shape) - b) < _LEFT_OVER * size:
+            laid = "" if turned.shape == b.shape else f", laid out as {shape_text(turned.shape)}"
+            words = f"the output is the reference with its axes in the order {axes}{laid}"
+            yield Pattern(kind="transpose", summary=words, axes=axes)
 
 
 def _shift(a: Array, b: Array) -> Iterator[Pattern]:

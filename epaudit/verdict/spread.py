@@ -3,11 +3,13 @@
 Arrays are read a block at a time, so that judging needs no float64 copy of a large output.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import field
 
 from epaudit.model.values import Array, Value, is_float, name_of, shape_text
 from epaudit.records import Record
@@ -39,7 +41,7 @@ class Spread(Record, frozen=True, kw_only=True):
     reference_peak: float = 0.0
     cosine: float | None = None
     outsized: float = 0.0  # the largest relative error among values that are left out of the rest
-    counts: dict[int, int] = {}  # of errors, by the exponent below them
+    counts: dict[int, int] = field(default_factory=dict)  # of errors, by the exponent below them
     lanes: tuple[bytes, ...] = ()  # for each lane axis: float32 L2 norms of error and reference
 
     @property
@@ -136,7 +138,7 @@ def _outsized_from(reference: Array, largest: float) -> float:
     if largest < margins.OUTSIZED_FROM:
         return math.inf
     used = np.flatnonzero(sum(map(_exponents, _magnitudes(reference)), np.zeros(_BINS))[1:]) + 1
-    for below, above in zip(used, used[1:], strict=False):
+    for below, above in itertools.pairwise(used):
         if (
             above - below > margins.OUTSIZED_GAP
             and 2.0 ** (above + LOWEST) >= margins.OUTSIZED_FROM

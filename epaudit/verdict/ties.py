@@ -20,11 +20,12 @@ def untangle(expected: Values, got: Values, unit: float, ranks: bool) -> tuple[V
     groups: dict[tuple[int, ...], list[tuple[str, Array, Array]]] = defaultdict(list)
     for name, first in expected.items():
         second = got.get(name)
-        if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
-            if first.shape == second.shape and first.size and first.dtype.kind in "fiub":
-                for depth in range(1, min(first.ndim, 2) + 1):
-                    if first.ndim - depth <= 1 or ranks:
-                        groups[first.shape[:depth]].append((name, first, second))
+        if not (isinstance(first, np.ndarray) and isinstance(second, np.ndarray)):
+            continue
+        if first.shape == second.shape and first.size and first.dtype.kind in "fiub":
+            for depth in range(1, min(first.ndim, 2) + 1):
+                if first.ndim - depth <= 1 or ranks:
+                    groups[first.shape[:depth]].append((name, first, second))
     result, moved = dict(got), 0
     for lead, members in groups.items():
         if not (2 if ranks else _ROWS_TO_BE_SURE) <= lead[-1] <= _MAX_ROWS:

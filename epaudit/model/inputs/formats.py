@@ -116,7 +116,7 @@ def _safetensors(path: Path) -> Iterator[Raw]:
     kinds = {"F": "float", "I": "int", "U": "uint", "BF": "bfloat"}
     names = {"BOOL": "bool", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
     try:
-        tensors = safetensors.deserialize(path.read_bytes())
+        tensors = safetensors.deserialize(path.read_bytes())  # type: ignore[no-untyped-call, unused-ignore]
     except safetensors.SafetensorError as error:
         raise ValueError(error) from error
     sample = {}

@@ -138,7 +138,7 @@ class Generator:
         for picture in image if image.size else ():
             picture[:] = random.uniform(0.6, 0.9, (channels, 1, 1))
             for _ in range(6):
-                top, left = random.integers(height), random.integers(width)
+                top, left = int(random.integers(height)), int(random.integers(width))
                 patch = picture[:, top : top + height // 3 + 1, left : left + width // 3 + 1]
                 patch[:] = random.uniform(0.3, 1.0, (channels, 1, 1))
             for top in range(min(12, height // 4), height, 48):

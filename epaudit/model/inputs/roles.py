@@ -11,6 +11,7 @@ from epaudit.model.values import is_float, is_integer
 from epaudit.model.weights import to_array
 
 _FORWARDING = operators.RESHAPING | {"Cast"}
+_KEEPS_SHAPE = {"Identity", "Cast", "DequantizeLinear"}
 _NEEDS_POSITIVE = {("Sqrt", 0), ("Log", 0), ("Reciprocal", 0), ("Div", 1), ("Mod", 1)}
 _TABLE_READERS = {"Gather", "GatherElements", "GatherBlockQuantized"}
 
@@ -77,9 +78,8 @@ def _usages(model: ModelProto, slots: list[Slot]) -> dict[str, Usage]:
         for node in scope.node:
             if node.op_type == "Constant" and (value := graph.attribute(node, "value")):
                 constants[node.output[0]] = value.t
-            elif node.op_type in ("Identity", "Cast", "DequantizeLinear"):
-                if node.input and node.input[0] in constants:
-                    constants[node.output[0]] = constants[node.input[0]]
+            elif node.op_type in _KEEPS_SHAPE and node.input and node.input[0] in constants:
+                constants[node.output[0]] = constants[node.input[0]]
             for position, name in enumerate(node.input):
                 users[name].append((node, position))
     usages = {}
