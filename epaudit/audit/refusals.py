@@ -13,8 +13,9 @@ _LOAD_ADVICE = (
     (r"Unsupported model IR version", f"its IR version is too new; {_NEWER}"),
     (
         r"[Oo]pset \d+ is under development|official released onnx opset",
-        f"its opset is too new; {_NEWER}",
+        f"its opset, {{opset}}, is too new; {_NEWER}",
     ),
+    (r"TRT\b.* is not a registered", "it is a TensorRT plugin; give --reference tensorrt"),
     (
         r"not a registered function/op|No Op registered",
         "give the operator's library with --custom-ops",
@@ -32,15 +33,14 @@ def unloadable(name: str, opset: int | None, failure: Failure) -> EpauditError:
     advice = "fix the model, or try another release with --env"
     for pattern, words in _LOAD_ADVICE:
         if re.search(pattern, failure.message):
-            advice = words or (
+            advice = (words or "").format(opset=opset) or (
                 f"opset {opset} is too old; convert it with onnx.version_converter"
                 if opset and opset < 7
                 else "the reference has no kernel for it; pick one that has, as in --reference cuda"
             )
             break
-    return EpauditError(
-        f"the reference cannot load {name}: {failure.message.rstrip('.')}. {_capital(advice)}"
-    )
+    said = re.sub(r"ONNX Runtime only \*guarantees.*(?=Current official)", "", failure.message)
+    return EpauditError(f"the reference cannot load {name}: {said.rstrip('.')}. {_capital(advice)}")
 
 
 def rejected(sample: Sample, slots: list[Slot], failure: Failure) -> EpauditError:

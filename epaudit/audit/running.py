@@ -195,10 +195,11 @@ class TargetRun:
         self.failure = failure
         if failure.symptom != "error":
             failure.stage = "open" if failure.stage == "start" else failure.stage
-        elif ".ort model" in failure.message:
-            self.failure, self._skip = None, Skip(failure.message, "give the .onnx file")
         elif broken := start_failure(self.runner, self.setup):
             self.failure = Failure("error", "start", broken.message, failure.log or broken.log)
+        elif self.setup.converts and (problem := self.context.subject.conversion_problem()):
+            reason = f"epaudit cannot convert this model to fp16: {problem}"
+            self.failure, self._skip = None, Skip(reason, "audit an fp16 .onnx file of your own")
         elif failure.stage == "start":
             self.failure = Failure("error", "open", failure.message, failure.log)
 

@@ -41,7 +41,7 @@ class Arbiter:
         if seen.symptom in ("crash", "hang"):
             return Ruling("target", f"a {seen.symptom} is never right")
         if seen.verdict is Verdict.UNSTABLE:
-            return Ruling("unknown", "neither: both are within rounding")
+            return Ruling("unknown", "")
         assert trial.subject.proto
         if weight_bytes(trial.subject.proto) > _MAX_WEIGHT_BYTES:
             return Ruling("unknown", "the culprit is too large for onnx.reference")

@@ -49,7 +49,7 @@ class Causes:
         if (
             self.fault.verdict is Verdict.UNSTABLE
         ):  # rounding explains it, so precision is the point
-            steps = [self._tf32, self._range, self._precision, self._optimisation]
+            steps = [self._tf32, self._range, self._precision]
         for step in steps:
             try:
                 if cause := step():

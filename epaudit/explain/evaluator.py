@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx import version_converter
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from epaudit.model import graph
 from epaudit.runtime import serving, wire
 from epaudit.runtime.transport import read_values
+
+_FIRST_DEQUANTIZE = 19  # onnx.reference has no DequantizeLinear for earlier opsets
 
 
 class BatchNormalization(OpRun):
@@ -24,6 +27,9 @@ class BatchNormalization(OpRun):
 class Evaluator:
     def run(self, model: str, inputs: list[str], output: str) -> None:
         proto = onnx.load(model)
+        ops = {node.op_type for node in graph.all_nodes(proto.graph)}
+        if "DequantizeLinear" in ops and graph.opset(proto) < _FIRST_DEQUANTIZE:
+            proto = version_converter.convert_version(proto, _FIRST_DEQUANTIZE)
         overrides: list[type[OpRun]] = [BatchNormalization] if graph.opset(proto) < 14 else []
         feed = read_values(map(Path, inputs), {value.name for value in proto.graph.input})
         with np.errstate(all="ignore"):

@@ -66,7 +66,11 @@ def audit_text(audit: Audit, verbose: bool = False) -> str:
     for result in audit.results:
         lines = words.detail_lines(result)
         if result.verdict is Verdict.FAILED or verbose:
-            log = [line for line in result.log.splitlines() if line not in result.reason]
+            log = [
+                line
+                for line in result.log.splitlines()
+                if verbose or not _repeats(line, result.reason)
+            ]
             lines += [
                 Line("log", clipped(line, 3 * WIDTH))
                 for line in log[-(100 if verbose else _LOG_LINES) :]
@@ -78,6 +82,12 @@ def audit_text(audit: Audit, verbose: bool = False) -> str:
             blocks.append("\n".join([wrapped(result.target), *block]))
     blocks += ["\n".join(_labelled(words.audit_lines(audit))), wrapped(audit.conclusion)]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _repeats(line: str, reason: str) -> bool:
+    """ONNX Runtime logs the errors that it raises."""
+    message = reason.partition(": ")[2]
+    return bool(message) and (line[-40:] in message or message[:40] in line)
 
 
 def _pairs(pairs: Sequence[tuple[str, str]]) -> str:

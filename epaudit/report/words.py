@@ -6,7 +6,7 @@ from typing import NamedTuple
 from epaudit.model.values import shape_text
 from epaudit.records import Audit, Culprit, OutputResult, TargetResult, Verdict, badness
 
-_NAMED_NODES = 12
+_NAMED_NODES = 20
 _LATENCY_CHANGE = 1.2  # below this factor, a few timed runs cannot tell
 
 
@@ -145,16 +145,17 @@ def model_line(audit: Audit) -> str:
 
 def culprit_text(culprit: Culprit) -> str:
     count, ops = len(culprit.nodes), {node.name: node.op for node in culprit.graph}
-    shown = culprit.nodes[:_NAMED_NODES]
+    size = f"{'' if culprit.minimal else 'within '}{count:,} node{'s' * (count != 1)}"
+    if count > _NAMED_NODES:
+        return f"{size}, from {culprit.nodes[0]} to {culprit.nodes[-1]}"
+    shown = culprit.nodes
     # Exporters name the nodes of one layer by a common path, which is said once.
     head = shown[0].rpartition("/")[0] + "/" if shown else ""
     head = head if len(head) > 8 and count > 1 and all(n.startswith(head) for n in shown) else ""
     names = [
         n.removeprefix(head) + (f" ({ops[n]})" if ops.get(n, n) not in n else "") for n in shown
     ]
-    more = f" and {count - len(shown):,} more" if count > len(shown) else ""
-    size = f"{'' if culprit.minimal else 'within '}{count:,} node{'s' * (count != 1)}"
-    return f"{size}{f' in {head}' if head else ''}: {', '.join(names)}{more}"
+    return f"{size}{f' in {head}' if head else ''}: {', '.join(names)}"
 
 
 def detail_lines(result: TargetResult) -> list[Line]:

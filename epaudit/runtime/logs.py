@@ -20,7 +20,7 @@ _SOURCE_LOCATION = re.compile(
     r"(?:[A-Za-z]:)?[\\/]\S+\.(?:cc|h|cpp|cu|hpp):\d+ (?:[^()]*?::[^()]*\((?:[^()]|\([^()]*\))*\)"
     r"(?: const)?(?: \[with [^\]]*\])? )?"
 )
-_TAIL_LINES, _LINE_LENGTH = 12, 600
+_TAIL_LINES, _LINE_LENGTH = 12, 500
 
 
 def plain(log: str) -> str:
@@ -30,7 +30,7 @@ def plain(log: str) -> str:
 def tail(log: str) -> str:
     """The useful end of a log, fit to share."""
     lines = [
-        line[:_LINE_LENGTH]
+        _shortened(line)
         for line in dict.fromkeys(plain(log).splitlines())
         if not _CHATTER.search(line) and not _HARMLESS.search(line)
     ]
@@ -41,8 +41,12 @@ def gist(message: str) -> str:
     """An exception's text on one line, without ONNX Runtime's source paths and signatures."""
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", plain(message))
     text = re.sub(r"Load model from .*? failed:", "", text)
+    return hide_variables(_shortened(text))
+
+
+def _shortened(text: str) -> str:
     text = " ".join(_SOURCE_LOCATION.sub("", text[:4000]).split())
-    return hide_variables(text if len(text) <= 500 else f"{text[:200]} ... {text[-280:]}")
+    return text if len(text) <= _LINE_LENGTH else f"{text[:200]} ... {text[-280:]}"
 
 
 def placed_nodes(log: str) -> list[tuple[str, str, str]]:

@@ -47,7 +47,8 @@ class Runner:
 
     @property
     def offer(self) -> Offer:
-        self._started()
+        if not self._hello:
+            self._started()
         hello = self._hello
         installed = [name for name in hello["packages"] if is_runtime_package(name)]
         same = [name for name in installed if hello["packages"][name] == hello["version"]]
@@ -141,9 +142,10 @@ class Runner:
 
     def _started(self) -> Process:
         with self._lock:
-            if self._hello and not self._process.alive:
-                self._hello, self._process = {}, self._launch()
-            if not self._hello:
+            restarts = bool(self._hello) and not self._process.alive
+            if restarts:
+                self._process = self._launch()
+            if restarts or not self._hello:
                 try:
                     self._hello = self._process.ask({"do": "hello"}, _START_SECONDS, "start")
                 except Failure as failure:

@@ -81,7 +81,8 @@ class Subject:
         if len(scopes) > 1:
             found = inferred_dtypes(self.proto, self.slots) | found
         for scope in scopes:
-            found |= {tensor.name: type_name(tensor.data_type) for tensor in scope.initializer}
+            weights = (*scope.initializer, *(sparse.values for sparse in scope.sparse_initializer))
+            found |= {tensor.name: type_name(tensor.data_type) for tensor in weights}
             constants = (node for node in scope.node if node.op_type == "Constant")
             values = ((node.output[0], graph.attribute(node, "value")) for node in constants)
             found |= {name: type_name(value.t.data_type) for name, value in values if value}
@@ -89,7 +90,7 @@ class Subject:
 
     def in_fp16(self, keep: Container[str] = ()) -> ModelProto:
         if self.proto is None:
-            raise Failure("error", "start", "a .ort model cannot be converted to fp16")
+            raise Failure("error", "start", "it is in the .ort format")
         return halved(self.proto, self.dtypes, self.bench.store, keep)
 
     def path_for(self, setup: Setup) -> Path:
@@ -98,6 +99,14 @@ class Subject:
         with self._lock:
             self._halved = self._halved or self.bench.store.save(self.in_fp16())
             return self._halved
+
+    def conversion_problem(self) -> str:
+        """If the reference cannot load the fp16 graph either, that is no fault of a target's."""
+        try:
+            self.reference.open(self.in_fp16(), prepacked=False).close()
+        except Failure as failure:
+            return failure.message
+        return ""
 
     def dynamic_shapes(self, inputs: Inputs) -> Shapes:
         slots = input_slots(self.proto) if self.proto else []

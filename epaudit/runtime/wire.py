@@ -30,7 +30,8 @@ FOREIGN = {
     "uint2": (25, 2),
     "int2": (26, 2),
 }
-_RENAMED = {"float": "float32", "double": "float64", **{n.replace("_", ""): n for n in FOREIGN}}
+_RENAMED = {name.replace("_", ""): name for name in FOREIGN}
+_RENAMED |= {"float": "float32", "double": "float64", "float8e8m0": "float8_e8m0fnu"}
 
 
 class Bits(NamedTuple):
