@@ -70,7 +70,7 @@ def _faults(faults: list[TargetResult], clean: list[TargetResult]) -> list[str]:
     for result in faults:
         if result.verdict is Verdict.FAILED:
             words = "failed on a case that the reference runs"
-        elif result.culprit and result.culprit.wrong_side == "reference":
+        elif result.cause and result.cause.kind == "reference":
             words = "differed from the reference, and it is the reference that is wrong"
         else:
             words = (

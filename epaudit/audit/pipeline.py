@@ -13,6 +13,7 @@ from msgspec.structs import replace as changed
 
 from epaudit.audit import conclusion
 from epaudit.audit.case import Case, sample_case
+from epaudit.audit.distances import distances
 from epaudit.audit.explaining import Explainer
 from epaudit.audit.external import judge_external
 from epaudit.audit.options import Options
@@ -26,19 +27,17 @@ from epaudit.model.halving import holds_narrow_floats
 from epaudit.model.load import load_model
 from epaudit.model.randomness import derandomized, random_nodes
 from epaudit.privacy import shareable
-from epaudit.records import SCHEMA, Audit, Distance, TargetResult, Verdict
+from epaudit.records import SCHEMA, Audit, TargetResult, Verdict
 from epaudit.runtime import providers
 from epaudit.runtime.bench import Bench
 from epaudit.runtime.probe import start_failure
 from epaudit.runtime.process import Failure
 from epaudit.runtime.runner import Runner
 from epaudit.runtime.subject import Reference, Subject
-from epaudit.runtime.transport import read_values
 from epaudit.system import rules
 from epaudit.system.gpus import read_graphics
 from epaudit.system.machine import describe_machine
 from epaudit.verdict.judge import Judge
-from epaudit.verdict.spread import flatten, measure
 
 _WORKER_BYTES = 1 << 30  # a worker's libraries and arena, beside three times its model
 
@@ -63,6 +62,7 @@ class Auditor:
         self.machine = cache(lambda: describe_machine(graphics.result(), None))
         self.context = Context(
             bench,
+            path.name,
             self.subject,
             self.judge,
             self.machine,
@@ -181,7 +181,7 @@ class Auditor:
             command=self.options.command,
             notes=(*self._model_notes(), *self.notes),
             warnings=tuple(case.warnings),
-            distances=self._distances(),
+            distances=distances(self.runs),
         )
         return shareable(audit)
 
@@ -227,28 +227,6 @@ class Auditor:
                 "hides overflow"
             )
         return notes
-
-    def _distances(self) -> tuple[Distance, ...]:
-        """Between the targets other than the CPU, on the first sample."""
-        ran = [
-            r
-            for r in self.runs
-            if r.tally and r.tally.files and r.setup.provider is not providers.CPU
-        ]
-        distances = []
-        for first, second in itertools.combinations(ran, 2):
-            assert first.tally and second.tally
-            ours, theirs = read_values(first.tally.files[0]), read_values(second.tally.files[0])
-            errors = [
-                measure(flatten(ours[name]), flatten(theirs.get(name))).relative for name in ours
-            ]
-            largest = None if None in errors else max(filter(None, errors), default=0.0)
-            distances.append(
-                Distance(
-                    first=first.target.label, second=second.target.label, relative_error=largest
-                )
-            )
-        return tuple(distances)
 
 
 def compare_model(

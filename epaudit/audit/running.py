@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from epaudit.audit.case import Case
 from epaudit.audit.tally import Tally
@@ -11,6 +11,7 @@ from epaudit.explain.lab import Observation, failed
 from epaudit.records import CacheUse, Cost, Fingerprint, Placement, Runtime, TargetResult, Verdict
 from epaudit.runtime import caches, providers
 from epaudit.runtime.bench import Bench
+from epaudit.runtime.environments import Environment
 from epaudit.runtime.probe import start_failure, try_provider
 from epaudit.runtime.process import Failure
 from epaudit.runtime.runner import Runner, Session
@@ -25,12 +26,14 @@ class Context:
     """What all the targets of an audit share. The callables wait for work in other threads."""
 
     bench: Bench
+    name: str
     subject: Subject
     judge: Judge
     machine: Callable[[], Fingerprint]
     identity: Callable[[], object]  # of the graph, for cache keys
     keep_outputs: bool
     pictures: bool
+    cannot_start: dict[tuple[Environment, str], Failure] = field(default_factory=dict)
 
 
 class Skip(Exception):
@@ -46,6 +49,7 @@ class TargetRun:
     def __init__(self, context: Context, target: Target) -> None:
         self.context, self.target, self.setup = context, target, target.setup
         self.runner = Runner(context.bench, self.setup.environment, self.setup.variables)
+        self._provider_key = self.setup.environment, self.setup.provider.key
         self.tally: Tally | None = None
         self.failure: Failure | None = None
         self.failed_sample = 0
@@ -54,7 +58,7 @@ class TargetRun:
         self._placement: Placement | None = None
         self._own_cache: caches.OwnCache | None = None
         self._before: caches.Snapshot = {}
-        self._cache_used = False
+        self._cache_used = self._cache_read = False
         self._build_seconds = 0.0
 
     @property
@@ -78,6 +82,9 @@ class TargetRun:
         subject = self.context.subject
         # A user's engine has profiles of its own, and other ones would have it rebuilt.
         samples = [s.inputs for s in case.samples] if case and self.target.cache != "user" else []
+        self.failure = self.context.cannot_start.get(self._provider_key)
+        if self.failure:
+            return
         try:
             self._check_precision()
             if self.target.cache == "own" and not any("cache" in key for key in self.setup.options):
@@ -105,7 +112,9 @@ class TargetRun:
                 self.tally.add(self.failed_sample, self._session.run(sample.inputs))
         except Failure as failure:
             self._fail(failure)
-        self._cache_used = bool(self._before) and self._snapshot() == self._before
+        after = self._snapshot()
+        self._cache_used = bool(self._before) and after == self._before
+        self._cache_read = self._cache_used or not self._before.items() <= after.items()
 
     def finish(self) -> TargetResult:
         """Times the target, so nothing else should be running."""
@@ -142,6 +151,8 @@ class TargetRun:
             self._session.close()
         if self._own_cache:
             self._own_cache.finish(keep=not verdict.fault and bool(self.tally and self._snapshot()))
+            if self._before and not self._cache_used:
+                self._own_cache.give_up()
         return gpu_memory
 
     def _check_precision(self) -> None:
@@ -181,10 +192,9 @@ class TargetRun:
             machine,
         ]
         with suppress(OSError):  # without a cache, it is only slower
-            self._own_cache = caches.OwnCache(
-                facts, f"{self.target.label} of {self.context.subject.path.name}"
-            )
-            self.setup = replace(setup, cache=self._own_cache.folder)
+            own = caches.OwnCache(facts, f"{self.target.label} of {self.context.name}")
+            if not own.ignored:
+                self._own_cache, self.setup = own, replace(setup, cache=own.folder)
 
     def _snapshot(self) -> caches.Snapshot:
         cache = self.setup.cache
@@ -197,6 +207,8 @@ class TargetRun:
             failure.stage = "open" if failure.stage == "start" else failure.stage
         elif broken := start_failure(self.runner, self.setup):
             self.failure = Failure("error", "start", broken.message, failure.log or broken.log)
+            if self.setup.precision == "fp32":  # then no other precision will start either
+                self.context.cannot_start[self._provider_key] = self.failure
         elif self.setup.converts and (problem := self.context.subject.conversion_problem()):
             reason = f"epaudit cannot convert this model to fp16: {problem}"
             self.failure, self._skip = None, Skip(reason, "audit an fp16 .onnx file of your own")
@@ -209,8 +221,14 @@ class TargetRun:
         cache = None
         if tally and not failure and self.target.cache != "none" and setup.cache:
             cache = CacheUse(kind=self.target.cache, used=self._cache_used)
-            if cache.kind != "own" and not cache.used and verdict.clean:
-                reason = "the cache was not used: the provider built the engine again"
+            if self._cache_read and not cache.used:
+                notes.append(
+                    "the cache was not used: the provider replaced its engine with a new build"
+                )
+            elif cache.kind != "own" and not cache.used and verdict.clean:
+                reason = (
+                    "the cache was not used: it holds no engine for this model and these options"
+                )
                 skip = Skip(
                     reason, "give the precision and -O options that the cache was built with"
                 )

@@ -42,14 +42,14 @@ class Tally:
                 self._outputs[output.name][0]
             ):
                 self._outputs[output.name] = output, got
-        if number not in self.files:
+        if number == len(self.samples):
             self.files[number] = got
             self.samples.append(
                 SampleResult(label=sample.label, verdict=seen.verdict, relative_error=seen.error)
             )
             needed = got in (self.worst.got, *(file for _, file in self._outputs.values()))
-            if number and not needed and not self.keep_all:
-                got.unlink()
+            if 0 < number < len(self.case.samples) - 1 and not needed and not self.keep_all:
+                self.files.pop(number).unlink()
 
     def outputs(self, pictures: bool) -> tuple[OutputResult, ...]:
         """Each output at its worst."""

@@ -19,6 +19,7 @@ def _interrupt(*_: object) -> None:
 
 
 def main() -> int:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads would spin at start-up
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and (
             name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN

@@ -118,7 +118,9 @@ class Investigation:
 
     def _conclude(self) -> None:
         cause, experiments = self.cause, tuple(self._causes.experiments)
-        if self.ruling.side == "reference":  # what made the target agree with it is then no fix
+        # What made the target agree with a wrong reference is no fix. An overflow that the CPU
+        # provider hides is the model's own, whatever the specification says of it.
+        if self.ruling.side == "reference" and not (cause and cause.kind == "range"):
             runtime = self.trial.subject.reference.runner.offer.runtime
             summary = (
                 f"the reference, {runtime.package} {runtime.version}, is wrong here, not the target"

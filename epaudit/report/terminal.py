@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from tabulate import tabulate
 
-from epaudit.records import Audit, Bisection, Difference, Fingerprint, Verdict
+from epaudit.records import Audit, Bisection, Difference, Fingerprint, TargetResult, Verdict
 from epaudit.report import words
 from epaudit.report.words import Line, Table, clipped, printable
 from epaudit.system.differences import facts_of
@@ -63,25 +63,26 @@ def audit_text(audit: Audit, verbose: bool = False) -> str:
             head.append(Line("GPU", ", ".join([*dict.fromkeys(gpus), *versions])))
         head += [Line("inputs", line) for line in words.input_lines(audit, 1000 if verbose else 5)]
     blocks = ["\n".join(_labelled(head)), table_text(words.target_table(audit))]
+    details: dict[str, list[str]] = {}  # targets with the same things to say share one block
     for result in audit.results:
-        lines = words.detail_lines(result)
-        if result.verdict is Verdict.FAILED or verbose:
-            log = [
-                line
-                for line in result.log.splitlines()
-                if verbose or not _repeats(line, result.reason)
-            ]
-            lines += [
-                Line("log", clipped(line, 3 * WIDTH))
-                for line in log[-(100 if verbose else _LOG_LINES) :]
-            ]
-        block = _labelled(lines, indent=2)
-        if verbose and result.outputs:
-            block.append(table_text(words.output_table(result, len(result.outputs)), indent=2))
-        if block:
-            blocks.append("\n".join([wrapped(result.target), *block]))
+        details.setdefault(_details(result, verbose), []).append(result.target)
+    blocks += [
+        f"{wrapped(', '.join(targets))}\n{text}" for text, targets in details.items() if text
+    ]
     blocks += ["\n".join(_labelled(words.audit_lines(audit))), wrapped(audit.conclusion)]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _details(result: TargetResult, verbose: bool) -> str:
+    lines, log = words.detail_lines(result), result.log.splitlines()
+    if not verbose:
+        log = [line for line in log if not _repeats(line, result.reason)][-_LOG_LINES:]
+    if verbose or result.verdict is Verdict.FAILED:
+        lines += [Line("log", line) for line in log]
+    block = _labelled(lines, indent=2)
+    if verbose and result.outputs:
+        block.append(table_text(words.output_table(result, len(result.outputs)), indent=2))
+    return "\n".join(block)
 
 
 def _repeats(line: str, reason: str) -> bool:

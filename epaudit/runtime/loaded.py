@@ -29,15 +29,19 @@ _CUDA_IN_LOAD_ORDER = ("cudart", "nvJitLink", "nvrtc", "cublasLt", "cublas", "cu
 def _site_entries() -> Iterator[Path]:
     for folder in sys.path:
         with suppress(OSError):
-            yield from Path(folder).iterdir()
+            yield from Path(folder).absolute().iterdir()
 
 
-def packages() -> dict[str, str]:
-    """By folder name, since importlib.metadata takes as long to import as numpy."""
+def packages(home: Path) -> dict[str, str]:
+    """By folder name, since importlib.metadata takes as long to import as numpy.
+
+    `home` holds the onnxruntime that was imported. Another, elsewhere on the path, is not in use.
+    """
     found: dict[str, str] = {}
     for entry in _site_entries():
         match = _PACKAGES.fullmatch(entry.name)
-        if match:
+        shadowed = entry.parent != home and re.match("onnxruntime(?!_ep_)|ort_", entry.name)
+        if match and not shadowed:
             found.setdefault(match[1].replace("_", "-"), match[2])
     return dict(sorted(found.items()))
 

@@ -52,7 +52,8 @@ def start_failure(runner: Runner, setup: Setup) -> Failure | None:
             listed = ", ".join(f"{key}={value}" for key, value in given.items())
             said = failure.log.splitlines()[-1:] if failure.stage == "start" else []
             raise EpauditError(
-                f"{setup.provider.key} refuses -O {listed}: {(said or [failure.message])[0]}; "
+                f"{setup.provider.key} refuses -O {listed}: "
+                f"{(said or [failure.message])[0].rstrip('.')}; "
                 "check the option's name and value"
             ) from failure
         return failure

@@ -28,18 +28,21 @@ from epaudit.runtime.transport import Shapes
 
 _WORKER = Path(__file__).with_name("worker.py")
 _START_SECONDS = 120  # importing onnxruntime is not what a short --timeout is meant to bound
-_TIMED_RUNS, _TIMED_SECONDS = 10, 0.05
+_TIMED_RUNS, _TIMED_SECONDS = 10, 0.08
+_NOT_FOR_OUR_ENVIRONMENTS = ("PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE")
 _KEYS = itertools.count()
 
 
 class Runner:
     def __init__(self, bench: Bench, environment: Environment, variables: Variables) -> None:
         self.bench, self.environment = bench, environment
-        cleared = ("PYTHONPATH", "PYTHONHOME") if environment.built else ()
+        cleared = _NOT_FOR_OUR_ENVIRONMENTS if environment.built else ()
         merged = {**os.environ, **dict.fromkeys(cleared), **variables}
         merged |= {"ORT_DISABLE_TELEMETRY": "1", "PYTHONSAFEPATH": None}
         merged |= dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(bench.store.folder))
         merged.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads slow the start
+        # Page faults are half the cost of loading a large model, and huge pages save most of them.
+        merged.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
         self._variables = {key: value for key, value in merged.items() if value is not None}
         self._lock = threading.RLock()
         self._hello: dict[str, Any] = {}

@@ -63,7 +63,7 @@ class Worker:
             "package": getattr(ort, "package_name", "") or "",
             "numpy": np.__version__,
             "cuda_build": getattr(ort, "cuda_version", None) or None,
-            "packages": loaded.packages(),
+            "packages": loaded.packages(Path(ort.__file__).absolute().parents[1]),
             "providers": ort.get_available_providers(),
             "plugins": loaded.plugins(),
         }

@@ -5,7 +5,7 @@ Rules only put words to a failure that a real start has shown. None stops a star
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from epaudit.records import Finding, Fingerprint, Runtime
 from epaudit.runtime import providers, releases
@@ -199,7 +199,7 @@ GENERAL = (
     _NEWER,
 )
 AFTER_FAILED_START = (
-    _TWO_PACKAGES,
+    replace(_TWO_PACKAGES, match=lambda facts: _absent(facts) and _two_packages(facts)),
     Rule(
         "not-installed",
         _absent,

@@ -82,19 +82,19 @@ def safety(results: Sequence[TargetResult], exit_code: int) -> tuple[int, str]:
     skipped = [r for r in having("none") if r.verdict is Verdict.SKIPPED]
     parts = [
         (having("regression"), "{} regressed."),
-        (having("changed"), "{} changed by more than rounding explains, or cannot be vouched for."),
+        (having("changed"), "{} no longer gave the recorded outputs."),
         (having("gained"), "{} did not run before, and cannot be trusted now."),
         (
             having("fixed"),
             "{} changed, and that is a fix: the recorded outputs were wrong. Record again.",
         ),
-        (lost, "{} ran before, and now falls back."),
-        (having("known"), "{} has a problem that was already in the baseline."),
+        (lost, "{} ran before, and now fell back."),
+        (having("known"), "The problem of {} was already in the baseline."),
         (
             having("none", "rounding", "gained", clean=True),
             "{} gave the recorded outputs, to within rounding.",
         ),
-        (having("fixed", clean=True), "{} no longer has its recorded problem."),
+        (having("fixed", clean=True), "The recorded problem of {} is gone."),
         (skipped, "Not checked, as in the baseline: {}."),
     ]
     code = exit_code or (3 if lost else 0)

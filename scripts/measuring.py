@@ -1,0 +1,67 @@
+"""Wall time, CPU time and peak memory of commands, for the benchmark. Linux and macOS only."""
+
+import os
+import statistics
+import subprocess
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+import psutil
+
+Command = Sequence[str | Path]
+_POLL_SECONDS = 0.025
+
+
+@dataclass(frozen=True)
+class Usage:
+    wall: float
+    cpu: float
+    main: float  # MB: the first process, the largest one, and all of them at one moment
+    largest: float
+    tree: float
+
+    def cells(self) -> list[str]:
+        return [f"{self.wall:.2f}", f"{self.cpu:.2f}", *(f"{mb:.0f}" for mb in astuple(self)[2:])]
+
+
+HEADERS = ["wall s", "CPU s", "main MB", "largest MB", "tree MB"]
+
+
+def measure(commands: Sequence[Command], folder: Path, variables: Mapping[str, str]) -> Usage:
+    """The commands run one after another. Exit code 1 is a finding for both tools."""
+    each = [_measure(command, folder, variables) for command in commands]
+    columns = list(zip(*map(astuple, each), strict=True))
+    return Usage(*map(sum, columns[:2]), *map(max, columns[2:]))
+
+
+def median(usages: Sequence[Usage]) -> Usage:
+    return Usage(*map(statistics.median, zip(*map(astuple, usages), strict=True)))
+
+
+def _measure(command: Command, folder: Path, variables: Mapping[str, str]) -> Usage:
+    peaks, done, log = [0, 0, 0], threading.Event(), folder / "last.log"
+
+    def watch(first: psutil.Process) -> None:
+        while not done.wait(_POLL_SECONDS):
+            with suppress(psutil.Error):
+                sizes = [p.memory_info().rss for p in (first, *first.children(recursive=True))]
+                peaks[:] = map(max, peaks, (sizes[0], max(sizes), sum(sizes)))
+
+    started = time.perf_counter()
+    with log.open("wb") as output:
+        child = subprocess.Popen(
+            command, cwd=folder, env={**os.environ, **variables}, stdout=output, stderr=output
+        )
+    threading.Thread(target=watch, args=[psutil.Process(child.pid)], daemon=True).start()
+    _, status, usage = os.wait4(child.pid, 0)
+    wall = time.perf_counter() - started
+    done.set()
+    child.returncode = os.waitstatus_to_exitcode(status)
+    text = log.read_text(errors="replace")
+    if child.returncode not in (0, 1) or "Traceback" in text:
+        raise SystemExit(f"{command} ended with {child.returncode}:\n{text[-2000:]}")
+    return Usage(wall, usage.ru_utime + usage.ru_stime, *(peak / 1e6 for peak in peaks))
