@@ -67,8 +67,7 @@ class Benchmark:
         variables["EPAUDIT_CACHE_DIR"] = str(self.folder / "cache")
         usages: dict[str, list[Usage]] = {tool: [] for tool in tools}
         for _, tool in itertools.product(range(repeats or self.repeats + 1), tools):
-            if "first" in tool:
-                shutil.rmtree(self.folder / "cache", ignore_errors=True)
+            shutil.rmtree(self.folder / "cache", ignore_errors=True)  # every audit is a first one
             usages[tool].append(measure(tools[tool], self.folder, variables))
         for tool, some in usages.items():
             yield [work, tool, *median(some[0 if repeats else 1 :]).cells(), ""]
@@ -114,8 +113,7 @@ def providers(bench: Benchmark) -> Iterator[Row]:
             "inputs.json",
         ]
         tools: dict[str, list[Command]] = {
-            "epaudit, first audit": [ours],
-            "epaudit, again": [ours],
+            "epaudit": [ours],
             "Polygraphy": [
                 [*run, "--providers", "cpu", "--save-outputs", "outputs.json"],
                 [*run, "--providers", "OpenVINO", "--load-outputs", "outputs.json"],
@@ -133,6 +131,7 @@ def culprit(bench: Benchmark) -> Iterator[Row]:
     python = python_with(NEWEST)
     ours = bench.compare(path, "--env", python, "--inputs", "inputs.npz", "-t", "cpu")
     yield [*next(bench.rows("swapped Sub", {"epaudit": [ours]}))[:-1], bench.culprit()]
+    (bench.folder / "check.py").write_text(CHECK)
     tool, shapes = python.with_name("polygraphy"), [f"{i.name}:[1,128]" for i in model.graph.input]
     recipe: list[Command] = [
         [
@@ -159,7 +158,7 @@ def culprit(bench: Benchmark) -> Iterator[Row]:
             "--save-outputs",
             "layerwise.json",
         ],
-        [tool, "data", "to-input", "inputs.json", "layerwise.json", "-o", "layerwise_inputs.json"],
+        [tool, "data", "merge", "inputs.json", "layerwise.json", "-o", "layerwise_inputs.json"],
         [
             tool,
             "debug",
@@ -172,8 +171,7 @@ def culprit(bench: Benchmark) -> Iterator[Row]:
             "layerwise_inputs.json",
             "--check",
             python,
-            "-c",
-            CHECK,
+            "check.py",
         ],
     ]
     row = next(bench.rows("swapped Sub", {"Polygraphy": recipe}, repeats=1))

@@ -87,7 +87,7 @@ class TargetRun:
             return
         try:
             self._check_precision()
-            if self.target.cache == "own" and not any("cache" in key for key in self.setup.options):
+            if self._wants_own_cache():
                 self._use_own_cache([subject.dynamic_shapes(inputs) for inputs in samples])
             self._before = self._snapshot()
             self._session = subject.open(self.runner, self.setup, samples)
@@ -151,8 +151,6 @@ class TargetRun:
             self._session.close()
         if self._own_cache:
             self._own_cache.finish(keep=not verdict.fault and bool(self.tally and self._snapshot()))
-            if self._before and not self._cache_used:
-                self._own_cache.give_up()
         return gpu_memory
 
     def _check_precision(self) -> None:
@@ -179,6 +177,15 @@ class TargetRun:
                 f"use {setup.provider.key}:{real} here",
             )
 
+    def _wants_own_cache(self) -> bool:
+        if self.target.cache != "own" or any("cache" in key for key in self.setup.options):
+            return False
+        return not self._cannot_read_caches()
+
+    def _cannot_read_caches(self) -> bool:
+        on_cpu = providers.openvino_device(self.setup.options) == "CPU"
+        return self.setup.provider.key == "openvino" and on_cpu and self.runner.offer.lacks_ir
+
     def _use_own_cache(self, shapes: object) -> None:
         self.runner.preload(self.setup)  # so that the versions of its libraries are known
         setup, machine = self.setup, self.context.machine()
@@ -193,8 +200,7 @@ class TargetRun:
         ]
         with suppress(OSError):  # without a cache, it is only slower
             own = caches.OwnCache(facts, f"{self.target.label} of {self.context.name}")
-            if not own.ignored:
-                self._own_cache, self.setup = own, replace(setup, cache=own.folder)
+            self._own_cache, self.setup = own, replace(setup, cache=own.folder)
 
     def _snapshot(self) -> caches.Snapshot:
         cache = self.setup.cache
@@ -222,8 +228,10 @@ class TargetRun:
         if tally and not failure and self.target.cache != "none" and setup.cache:
             cache = CacheUse(kind=self.target.cache, used=self._cache_used)
             if self._cache_read and not cache.used:
+                why = "; this wheel lacks OpenVINO's IR frontend, so it never reads one"
                 notes.append(
-                    "the cache was not used: the provider replaced its engine with a new build"
+                    "the cache was not used: the provider replaced its engine with a new "
+                    f"build{why * self._cannot_read_caches()}"
                 )
             elif cache.kind != "own" and not cache.used and verdict.clean:
                 reason = (

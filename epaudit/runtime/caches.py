@@ -15,7 +15,6 @@ from epaudit.runtime.environments import READY
 
 MAX_ENGINE_BYTES = 10 << 30  # the least recently used go first
 _LABEL = "epaudit.txt"
-_IGNORED = "ignored"
 
 Snapshot = dict[Path, tuple[int, int]]
 
@@ -65,21 +64,6 @@ class OwnCache:
             self.folder = self._final.with_suffix(f".{uuid.uuid4().hex[:8]}")
             self.folder.mkdir(parents=True)
             (self.folder / _LABEL).write_text(label, encoding="utf-8")
-
-    @property
-    def ignored(self) -> bool:
-        return (self.folder / _IGNORED).exists()
-
-    def give_up(self) -> None:
-        """The provider built again although its engine was here, so writing one only costs time.
-
-        The onnxruntime-openvino wheels do that on the CPU: they lack the part that reads a cache.
-        """
-        with suppress(OSError):
-            (self.folder / _IGNORED).touch()
-            for file in self.folder.iterdir():
-                if file.name not in (_LABEL, _IGNORED):
-                    file.unlink()
 
     def finish(self, keep: bool) -> None:
         if keep and self.folder != self._final:

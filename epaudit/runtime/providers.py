@@ -19,6 +19,7 @@ class Offer:
     runtime: Runtime
     providers: tuple[str, ...]
     plugins: tuple[str, ...]
+    lacks_ir: bool = False  # its OpenVINO writes a cache for the CPU, and cannot read it back
 
     @property
     def release(self) -> Release:

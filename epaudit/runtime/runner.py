@@ -63,7 +63,7 @@ class Runner:
             cuda_build=hello["cuda_build"],
             packages=hello["packages"],
         )
-        return Offer(runtime, tuple(hello["providers"]), tuple(hello["plugins"]))
+        return Offer(runtime, tuple(hello["providers"]), tuple(hello["plugins"]), hello["lacks_ir"])
 
     @property
     def pid(self) -> int:

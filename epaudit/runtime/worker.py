@@ -56,6 +56,8 @@ class Worker:
         self.preloaded = False
 
     def hello(self) -> Reply:
+        package = Path(ort.__file__).absolute().parent
+        frontends = [path.name for path in package.glob("capi/*openvino_*_frontend*")]
         return {
             "pid": os.getpid(),
             "python": ".".join(map(str, sys.version_info[:3])),
@@ -63,9 +65,10 @@ class Worker:
             "package": getattr(ort, "package_name", "") or "",
             "numpy": np.__version__,
             "cuda_build": getattr(ort, "cuda_version", None) or None,
-            "packages": loaded.packages(Path(ort.__file__).absolute().parents[1]),
+            "packages": loaded.packages(package.parent),
             "providers": ort.get_available_providers(),
             "plugins": loaded.plugins(),
+            "lacks_ir": bool(frontends) and not any("_ir_" in name for name in frontends),
         }
 
     def preload(self, libraries: list[str]) -> Reply:

@@ -1,0 +1,153 @@
+"""Runs ONNX's own node tests, and checks every alarm against the suite's expected values."""
+
+import re
+import sys
+import tempfile
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import chain, repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from closeness import TOLERANCES, all_close
+from onnx.backend.test.case.node import collect_testcases
+
+from epaudit import EpauditError, Verdict
+from epaudit.audit.options import Options
+from epaudit.audit.pipeline import compare_model
+from epaudit.audit.targets import Planner, Target
+from epaudit.explain.lab import Lab, Observation, Trial
+from epaudit.model.inputs.request import InputRequest
+from epaudit.model.load import load_model
+from epaudit.runtime import wire
+from epaudit.runtime.bench import Bench
+from epaudit.runtime.process import Failure
+from epaudit.runtime.subject import Reference, Subject
+from epaudit.runtime.transport import read_values
+from epaudit.system.gpus import read_graphics
+from epaudit.verdict.judge import Judge
+
+COLUMNS = ("ran", "clean", "unstable", "failed", "real", "false", *map(str, TOLERANCES))
+_BATCH = 60
+# The suite's tolerances are for float32. Below it, only an error this large confirms a fault.
+_GROSS = 0.05
+
+Finding = tuple[str, list[str], str]  # the target, the columns that it counts in, and a remark
+
+
+@dataclass(frozen=True)
+class NodeTest:
+    name: str
+    folder: Path
+    rtol: float
+    atol: float
+
+
+def run(options: Options, only: str, jobs: int, isolate: bool) -> Iterator[list[object]]:
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(jobs) as pool:
+        tests = list(_written(Path(folder), only))
+        batches = [
+            tests[start :: -(-len(tests) // _BATCH)] for start in range(-(-len(tests) // _BATCH))
+        ]
+        for target, columns, remark in chain.from_iterable(
+            pool.map(_batch, batches, repeat(options), repeat(isolate))
+        ):
+            counts[target].update(columns)
+            if remark:
+                print(
+                    f"{columns[1]:9}{target.partition('@')[0]:14} {remark[:150]}", file=sys.stderr
+                )
+    print(f"onnx {onnx.__version__} has {len(tests)} cases\n")
+    return ([target, *(some[column] for column in COLUMNS)] for target, some in counts.items())
+
+
+def _written(folder: Path, only: str) -> Iterator[NodeTest]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, list):
+            return [plain(item) for item in value]
+        if isinstance(value, onnx.TensorProto):
+            return onnx.numpy_helper.to_array(value)
+        return None if value is None else np.asarray(value)
+
+    with warnings.catch_warnings(action="ignore"):
+        cases = collect_testcases(None)
+    for case in cases:
+        if case.model and case.data_sets and re.search(only, case.name):
+            (place := folder / case.name).mkdir(exist_ok=True)
+            onnx.save(case.model, place / "model.onnx")
+            graph = case.model.graph
+            for file, declared, values in zip(
+                ("inputs", "expected"), (graph.input, graph.output), case.data_sets[0], strict=True
+            ):
+                wire.write(
+                    place / file, {d.name: plain(v) for d, v in zip(declared, values, strict=True)}
+                )
+            yield NodeTest(case.name, place, case.rtol, case.atol)
+
+
+def _batch(tests: list[NodeTest], options: Options, isolate: bool) -> list[Finding]:
+    """Clean cases share their workers. Anything else is audited again, alone, as a user would."""
+    findings: list[Finding] = []
+    with Bench(options.timeout) as bench:
+        planner, lab = Planner(bench, options, read_graphics), Lab(bench)
+        setup = planner.reference()
+        reference = Reference(lab.runner(setup), setup)
+        targets = planner.targets(lambda: reference.runner.offer)
+        for test in tests:
+            model, inputs = test.folder / "model.onnx", [test.folder / "inputs"]
+            subject = Subject(reference, load_model(model).proto, model)
+            try:
+                trial = Trial(subject, Judge(subject), inputs, subject.expect(inputs))
+            except Failure:
+                continue  # the reference cannot run it
+            seen = {} if isolate else {t.label: lab.observe(trial, t.setup) for t in targets}
+            trial.judge.envelope.close()
+            quiet = [
+                t for t in targets if t.label in seen and not seen[t.label].verdict.needs_explaining
+            ]
+            findings += [_classified(test, t, trial.expected, seen[t.label]) for t in quiet]
+            if again := [target.label for target in targets if target not in quiet]:
+                findings += _alone(test, replace(options, targets=again, fp16=False))
+    return findings
+
+
+def _alone(test: NodeTest, options: Options) -> list[Finding]:
+    request = InputRequest(
+        sources=[values] if (values := read_values(test.folder / "inputs")) else []
+    )
+    try:
+        with Bench(options.timeout) as bench:
+            _, auditor, case = compare_model(
+                bench, test.folder / "model.onnx", replace(options, inputs=request)
+            )
+            return [
+                _classified(test, r.target, case.samples[0].expected, r.observation)
+                for r in auditor.runs
+            ]
+    except EpauditError as error:
+        return [(target, ["", "refused"], f"{test.name}: {error}") for target in options.targets]
+
+
+def _classified(test: NodeTest, target: Target, reference: Path, seen: Observation) -> Finding:
+    if seen.verdict is Verdict.SKIPPED:
+        return target.label, [], ""
+    if seen.failure:
+        return target.label, ["ran", "failed"], f"{test.name}: {seen.failure.message}"
+    assert seen.got
+    suite, ours, theirs = map(read_values, (test.folder / "expected", reference, seen.got))
+    slack = 0.0 if target.setup.precision == "fp32" else _GROSS
+    right = all_close(suite, ours, test.rtol, test.atol) and all_close(
+        suite, theirs, test.rtol, test.atol, slack
+    )
+    rejected = [str(t) for t in TOLERANCES if right and not all_close(ours, theirs, t, t)]
+    if seen.verdict.clean:
+        return target.label, ["ran", "clean", *rejected], ""
+    kind = "unstable" if seen.verdict is Verdict.UNSTABLE else "false" if right else "real"
+    reason = next(output.reason for output in seen.outputs if output.verdict is seen.verdict)
+    return target.label, ["ran", kind, *rejected], f"{test.name}: {reason}"

@@ -1,0 +1,127 @@
+"""Plants faults of falling size in real models, and finds the smallest that is still caught."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+from closeness import TOLERANCES, all_close
+
+from epaudit.audit.options import Options
+from epaudit.audit.pipeline import Auditor
+from epaudit.audit.targets import Target
+from epaudit.explain.lab import Lab, Trial
+from epaudit.model import graph
+from epaudit.model.builder import Builder
+from epaudit.model.proto import NodeProto
+from epaudit.model.values import Array
+from epaudit.model.weights import to_array
+from epaudit.runtime.bench import Bench
+from epaudit.runtime.subject import Subject
+from epaudit.runtime.transport import read_values
+from epaudit.verdict.spread import flatten
+
+SHARES = [step * 10.0**power for power in range(-1, -7, -1) for step in (5, 2, 1)]
+Plant = Callable[[Builder, float, Array], None]  # the model, the fault's size, the right output
+
+
+def _after(build: Builder, node: NodeProto, change: Callable[[str], str]) -> None:
+    """Pass a node's output through `change`."""
+    name, node.output[0] = node.output[0], build.fresh()
+    build.op("Identity", change(node.output[0]), output=name)
+    build.model.graph.node.extend(build.nodes)
+    graph.sort(build.model.graph)
+
+
+def _last(build: Builder) -> NodeProto:
+    main = build.model.graph
+    nodes: list[NodeProto] = list(main.node)
+    return nodes[graph.producers(nodes)[main.output[0].name]]
+
+
+def scaled_output(build: Builder, size: float, _: Array) -> None:
+    _after(build, _last(build), lambda value: build.op("Mul", value, build.scalar(1 + size)))
+
+
+def scaled_middle_tensor(build: Builder, size: float, _: Array) -> None:
+    heavy = [node for node in build.model.graph.node if node.op_type in ("Conv", "MatMul")]
+    _after(build, heavy[len(heavy) // 2], lambda v: build.op("Mul", v, build.scalar(1 + size)))
+
+
+def one_bad_element(build: Builder, size: float, right: Array) -> None:
+    """Off by this share of the output's largest value."""
+    error = np.zeros_like(right)
+    error.flat[error.size // 3] = size * np.abs(right).max()
+    _after(build, _last(build), lambda value: build.op("Add", value, build.constant(error)))
+
+
+def wrong_epsilon(build: Builder, size: float, _: Array) -> None:
+    """In every layer norm, where it was 1e-12."""
+    main = build.model.graph
+    scalars = (tensor for tensor in main.initializer if not tensor.dims)
+    tiny = {tensor.name for tensor in scalars if 0 < to_array(tensor) < 1e-9}
+    for node in main.node:
+        node.input[:] = [build.scalar(size) if name in tiny else name for name in node.input]
+
+
+def shifted_resize(build: Builder, size: float, _: Array) -> None:
+    """The last Resize's output, by this share of one pixel."""
+
+    def blended(value: str) -> str:
+        padded = build.op(
+            "Pad", value, build.constant([0, 0, 1, 1, 0, 0, 0, 0], "int64"), mode="edge"
+        )
+        moved = build.op(
+            "Slice", padded, *(build.constant([n, n + (n == 2)], "int64") for n in (0, -1, 2))
+        )
+        return build.op(
+            "Add", value, build.op("Mul", build.op("Sub", moved, value), build.scalar(size))
+        )
+
+    _after(
+        build, [node for node in build.model.graph.node if node.op_type == "Resize"][-1], blended
+    )
+
+
+FAULTS: dict[str, list[Plant]] = {
+    "minilm": [scaled_output, scaled_middle_tensor, one_bad_element, wrong_epsilon],
+    "resnet50": [scaled_output, scaled_middle_tensor, one_bad_element],
+    "ppocr-det": [shifted_resize],
+}
+
+
+def run(folder: Path, options: Options) -> Iterator[list[object]]:
+    for name, plants in FAULTS.items():
+        with Bench(options.timeout) as bench:
+            auditor = Auditor(bench, folder / f"{name}.onnx", options)
+            sample, lab = auditor.sample().samples[0], Lab(bench)
+            trial = Trial(auditor.subject, auditor.judge, sample.inputs, sample.expected)
+            for target, plant in itertools.product(auditor.plan(), plants):
+                yield [
+                    name,
+                    plant.__name__.replace("_", " "),
+                    target.label,
+                    *_smallest(lab, trial, target, plant),
+                ]
+
+
+def _smallest(lab: Lab, trial: Trial, target: Target, plant: Plant) -> list[str]:
+    """For epaudit and for each allclose. One that rejects the healthy model has no such size."""
+    expected, subject = read_values(trial.expected), trial.subject
+
+    def alarms(model: Path | None) -> list[bool]:
+        seen = lab.observe(trial, target.setup, model=model)
+        got = read_values(seen.got) if seen.got else {}
+        return [not seen.verdict.clean, *(not all_close(expected, got, t, t) for t in TOLERANCES)]
+
+    healthy = alarms(None)
+    found = ["rejects it unplanted" if alarm else "none" for alarm in healthy]
+    catching = [not alarm for alarm in healthy]
+    for size in itertools.takewhile(lambda _: any(catching), SHARES):
+        assert subject.proto
+        build = Builder(subject.proto, "planted")
+        plant(build, size, flatten(next(iter(expected.values()))).array)
+        caught = alarms(Subject(subject.reference, build.model).path_for(target.setup))
+        catching[:] = [still and now for still, now in zip(catching, caught, strict=True)]
+        found = [f"{size:.0e}" if now else text for now, text in zip(catching, found, strict=True)]
+    return found
