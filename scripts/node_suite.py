@@ -34,8 +34,9 @@ from epaudit.verdict.judge import Judge
 
 COLUMNS = ("ran", "clean", "unstable", "failed", "real", "false", *map(str, TOLERANCES))
 _BATCH = 60
-# The suite's tolerances are for float32. Below it, only an error this large confirms a fault.
-_GROSS = 0.05
+# To confirm a fault, an error must pass the suite's tolerance by this share of the largest value.
+# Some cases expect exact zeros, and none allows for a precision below float32.
+_SLIGHT, _GROSS = 1e-5, 0.05
 
 Finding = tuple[str, list[str], str]  # the target, the columns that it counts in, and a remark
 
@@ -141,8 +142,8 @@ def _classified(test: NodeTest, target: Target, reference: Path, seen: Observati
         return target.label, ["ran", "failed"], f"{test.name}: {seen.failure.message}"
     assert seen.got
     suite, ours, theirs = map(read_values, (test.folder / "expected", reference, seen.got))
-    slack = 0.0 if target.setup.precision == "fp32" else _GROSS
-    right = all_close(suite, ours, test.rtol, test.atol) and all_close(
+    slack = _SLIGHT if target.setup.precision == "fp32" else _GROSS
+    right = all_close(suite, ours, test.rtol, test.atol, _SLIGHT) and all_close(
         suite, theirs, test.rtol, test.atol, slack
     )
     rejected = [str(t) for t in TOLERANCES if right and not all_close(ours, theirs, t, t)]

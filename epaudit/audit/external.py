@@ -10,10 +10,10 @@ from epaudit.audit.case import Case
 from epaudit.audit.running import Context
 from epaudit.audit.tally import Tally
 from epaudit.errors import EpauditError
+from epaudit.model.inputs import images
 from epaudit.model.inputs.adapt import fit_type, to_array
-from epaudit.model.inputs.formats import RAW_SUFFIXES
 from epaudit.model.inputs.request import Source, listed
-from epaudit.model.inputs.sources import Gatherer, Given, read_raw
+from epaudit.model.inputs.sources import Gatherer, Given, read_declared
 from epaudit.model.signature import Slot
 from epaudit.model.values import Value, name_of
 from epaudit.records import Precision, TargetResult
@@ -70,6 +70,8 @@ def judge_external(
 def _fitted(name: str, given: Given, expected: Value) -> Value:
     """A file format's own loss of type or batch axis is undone. Any other mismatch is a verdict."""
     value = given.value
+    if isinstance(value, Path) and value.suffix.lower() == ".pb" and isinstance(expected, list):
+        value = read_declared(value, Slot(name, "undefined", None, "sequence"))
     if isinstance(expected, list) and isinstance(value, list) and len(value) == len(expected):
         items = (Given(item, given.source, given.changes) for item in value)
         return [_fitted(name, item, like) for item, like in zip(items, expected, strict=True)]
@@ -80,11 +82,11 @@ def _fitted(name: str, given: Given, expected: Value) -> Value:
         )
     slot = Slot(name, name_of(expected), expected.shape)
     if isinstance(value, Path):
-        if value.suffix.lower() not in RAW_SUFFIXES:
+        if value.suffix.lower() in images.SUFFIXES:
             raise EpauditError(
                 f"{given.source}: a picture has lost the output's values; save it as .npy"
             )
-        value = read_raw(value, slot)
+        value = read_declared(value, slot)
     array = to_array(value, slot)
     if array.dtype.kind in "OVmM" and name_of(expected) != "string" and array.dtype.isbuiltin != 2:
         array = fit_type(array, slot, given.changes)

@@ -124,12 +124,13 @@ class Auditor:
             again = [
                 run for run in finished if run.deserves_retry and (len(wave) > 1 or run.setup.cache)
             ]
-            for run in sorted(finished, key=lambda run: run in again):
-                if run in again:
-                    run.close()
-                    run = self._run(*self._open([run.target], case)[0], case)
-                self.runs.append(run)
-                results.append(run.finish())
+            done = {run: (run, run.finish()) for run in finished if run not in again}
+            for run in again:
+                run.close()
+                alone = self._run(*self._open([run.target], case)[0], case)
+                done[run] = alone, alone.finish()
+            self.runs += [done[run][0] for run in finished]
+            results += [done[run][1] for run in finished]
         return _cache_checked(results)
 
     def explain(

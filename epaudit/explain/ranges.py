@@ -87,7 +87,7 @@ def _strays(trial: Trial, model: ModelProto) -> list[Stray]:
         for tensor in scope.initializer
         if tensor.data_type == TensorProto.FLOAT
     }
-    with trial.subject.reference.open(tapped(model), prepacked=False) as session:
+    with trial.subject.reference.open(tapped(model), lean=True) as session:
         peaks = session.peaks(trial.inputs)
     made = (name for node in model.graph.node for name in node.output if name in peaks)
     found = [Stray(name, "weight", peak) for name, peak in weights.items()]

@@ -6,7 +6,7 @@ import re
 import statistics
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -89,10 +89,14 @@ class Runner:
         setup: Setup,
         profiles: Sequence[Shapes] = (),
         *,
-        config: Mapping[str, str] | None = None,
+        lean: bool = False,
         explained: bool = False,
     ) -> "Session":
-        """`explained` has the log say which optimisers changed the graph."""
+        """`explained` has the log say which optimisers changed the graph.
+
+        `lean` is for epaudit's own rewrites. Their weights are not prepacked, and their nodes run
+        in the given order, or every weight would be rounded and held before the first is used.
+        """
         offer, provider = self.offer, setup.provider
         settings = setup.settings(offer, profiles)
         if provider.name not in offer.providers and not settings["plugin"]:
@@ -105,12 +109,13 @@ class Runner:
         extras = {
             "custom_ops": self.bench.custom_ops,
             "placement": recorded,
+            "in_order": lean,
             "severity": 0 if placed and not recorded else 1 if explained else 2,
             "config": {
                 "session.force_spinning_stop": "1",  # an idle worker must not slow the others
                 "session.load_model_format": "ORT" if is_ort else "ONNX",
                 "session.record_ep_graph_assignment_info": str(int(recorded)),
-                **(config or {}),
+                "session.disable_prepacking": str(int(lean)),
             },
         }
         process, key = self._started(), next(_KEYS)
@@ -122,7 +127,7 @@ class Runner:
         except Failure as failure:
             # Partitions inside the model need profiles too, and their inputs cannot be known.
             if provider.profiles and profiles and "profile" in failure.message.lower():
-                return self.open(model, setup, config=config, explained=explained)
+                return self.open(model, setup, lean=lean, explained=explained)
             raise
         return Session(self.bench, process, key, setup, settings, reply, listed=recorded)
 

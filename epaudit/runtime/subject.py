@@ -23,10 +23,9 @@ class Reference:
     def __init__(self, runner: Runner, setup: Setup) -> None:
         self.runner, self.setup, self.bench = runner, setup, runner.bench
 
-    def open(self, model: Path | ModelProto, prepacked: bool = True) -> Session:
+    def open(self, model: Path | ModelProto, lean: bool = False) -> Session:
         path = model if isinstance(model, Path) else self.bench.store.save(model)
-        config = {"session.disable_prepacking": str(int(not prepacked))}
-        return self.runner.open(path, self.setup, config=config)
+        return self.runner.open(path, self.setup, lean=lean)
 
 
 class Subject:
@@ -65,7 +64,7 @@ class Subject:
         with self._lock:
             if self._slots is None:
                 assert self.proto
-                with self.reference.open(tapped(self.proto), prepacked=False) as session:
+                with self.reference.open(tapped(self.proto), lean=True) as session:
                     self._slots = {s.name: s for s in (*session.outputs, *input_slots(self.proto))}
             return self._slots
 
@@ -103,7 +102,7 @@ class Subject:
     def conversion_problem(self) -> str:
         """If the reference cannot load the fp16 graph either, that is no fault of a target's."""
         try:
-            self.reference.open(self.in_fp16(), prepacked=False).close()
+            self.reference.open(self.in_fp16(), lean=True).close()
         except Failure as failure:
             return failure.message
         return ""
@@ -118,5 +117,5 @@ class Subject:
         return runner.open(self.path_for(setup), setup, profiles)
 
     def expect(self, inputs: Inputs) -> Path:
-        with self.reference.open(self.path, prepacked=self.whole is None) as session:
+        with self.reference.open(self.path) as session:
             return session.run(inputs)

@@ -187,6 +187,10 @@ def _session_options(settings: dict[str, Any]) -> Any:
     level = _LEVELS[settings["level"]]
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
     options.log_severity_level = settings["severity"]
+    if settings["in_order"]:
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        # Planning for reuse takes a minute on 15,000 nodes in 1.24. Buffers are still freed.
+        options.enable_mem_pattern = options.enable_mem_reuse = False
     for key, value in settings["attributes"].items():
         setattr(options, key, value)
     for key, value in settings["config"].items():

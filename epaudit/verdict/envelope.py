@@ -95,7 +95,7 @@ class Envelope:
         if self._open is None or not self._open[1].alive:
             assert subject.proto
             rewrite = rounded(subject.proto, subject.dtypes)
-            self._open = rewrite, subject.reference.open(rewrite.model, prepacked=False)
+            self._open = rewrite, subject.reference.open(rewrite.model, lean=True)
         rewrite, session = self._open
         controls: Values = rewrite.controls(*margins.BITS[precision], draw, gain)
         return session.run([*inputs, subject.bench.save(controls)])

@@ -55,8 +55,7 @@ def _scores(tables: list[tuple[Array, Array]], ranks: bool) -> Iterator[tuple[Ar
     """Columns that are sorted as scores are."""
     for first, second in tables:
         if is_continuous(first) and first.shape[1] <= 128:
-            steps = np.diff(first, axis=0)
-            ordered = (steps <= 0).all(0) | (ranks & (steps >= 0).all(0))
+            ordered = (first[1:] <= first[:-1]).all(0) | (ranks & (first[1:] >= first[:-1]).all(0))
             for column in np.flatnonzero(ordered):
                 scores = first[:, column].astype(np.float64)
                 distinct = np.unique(scores).size
@@ -75,7 +74,7 @@ def _order(tables: list[tuple[Array, Array]], unit: float, ranks: bool) -> Array
     scores, theirs = found
     # Sorted scores are the same in any order of rows, so their own error shows what a tie is.
     # That error is judged like any other.
-    reach = unit * np.abs(scores) + 2 * np.abs(theirs - scores).max()
+    reach = unit * np.abs(scores) + 2 * np.abs(np.sort(theirs) - np.sort(scores)).max()
     first, second = (np.hstack([t[side].astype(np.float64) for t in tables]) for side in (0, 1))
     sizes = np.abs(first).max(0) + np.finfo(np.float64).tiny
     first, second = first / sizes, second / sizes

@@ -11,7 +11,7 @@ import sys
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,11 +22,12 @@ from epaudit.errors import EpauditError
 from epaudit.model.inputs import images
 from epaudit.model.inputs.request import listed
 from epaudit.model.proto import TensorProto
+from epaudit.model.signature import Slot
 from epaudit.model.values import Array, dtype_of
 from epaudit.model.weights import to_array
 
 # Arrays by name. UNNAMED stands for the one array of a file that gives it no name. A Path stands
-# for a picture or raw bytes, which only make sense once the input is known.
+# for a picture, protobuf or raw bytes, which only make sense once the input is known.
 Raw = dict[str, Any]
 UNNAMED = ""
 MAX_SAMPLE_BYTES = 4 << 30
@@ -104,10 +105,33 @@ def _npz(path: Path) -> Iterator[Raw]:
 
 
 def _pb(path: Path) -> Iterator[Raw]:
-    tensor = TensorProto.FromString(path.read_bytes())
-    if not tensor.data_type or tensor.data_location == TensorProto.EXTERNAL:
-        raise ValueError("it is not a TensorProto that holds its own values")
-    yield {tensor.name: to_array(tensor)}
+    """A tensor may carry its name. Its value waits for `read_pb`."""
+    name = UNNAMED
+    with suppress(DecodeError):
+        name = TensorProto.FromString(path.read_bytes()).name
+    yield {name: path}
+
+
+def read_pb(path: Path, slot: Slot) -> Any:
+    """Nothing in the file says which kind of value it is. Only the model's declaration does."""
+    data = path.read_bytes()
+    try:
+        if slot.kind == "tensor" and not slot.optional:
+            tensor = TensorProto.FromString(data)
+            if not tensor.data_type or tensor.data_location == TensorProto.EXTERNAL:
+                raise ValueError("it is not a TensorProto that holds its own values")
+            return to_array(tensor)
+        import onnx
+
+        if slot.optional:
+            return onnx.numpy_helper.to_optional(onnx.OptionalProto.FromString(data))
+        if slot.kind == "map":
+            return onnx.numpy_helper.to_dict(onnx.MapProto.FromString(data))
+        return onnx.numpy_helper.to_list(onnx.SequenceProto.FromString(data))
+    except (*_DAMAGE, TypeError) as error:
+        raise EpauditError(
+            f"cannot read {path} as a {slot.kind}: {error}; save it again"
+        ) from error
 
 
 def _safetensors(path: Path) -> Iterator[Raw]:

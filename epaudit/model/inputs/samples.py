@@ -14,7 +14,7 @@ from epaudit.model.inputs.generate import Generator, check_size
 from epaudit.model.inputs.request import InputRequest, listed
 from epaudit.model.inputs.roles import roles
 from epaudit.model.inputs.sizes import Plan, Sizes
-from epaudit.model.inputs.sources import Gathered, Gatherer, Given, read_raw
+from epaudit.model.inputs.sources import Gathered, Gatherer, Given, read_declared
 from epaudit.model.proto import ModelProto
 from epaudit.model.signature import Slot
 from epaudit.model.values import Value, Values, shape_text
@@ -91,7 +91,7 @@ class Sampler:
                 value, words = images.read_image(value, slot, self.request.images)
                 changes.append(words)
             elif isinstance(value, Path):
-                value = read_raw(value, slot)
+                value = read_declared(value, slot)
             fitted = adapt(value, slot, self.request.images, changes)
         except EpauditError as error:
             raise EpauditError(f"{given.source}: {error}") from error

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from epaudit.errors import EpauditError
-from epaudit.model.inputs.formats import UNNAMED, Raw, is_readable, read_file
+from epaudit.model.inputs.formats import UNNAMED, Raw, is_readable, read_file, read_pb
 from epaudit.model.inputs.request import Source, listed
 from epaudit.model.signature import Slot
 from epaudit.model.values import Array, dtype_of
@@ -147,7 +147,12 @@ def _natural(path: Path) -> list[str]:
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]
 
 
-def read_raw(path: Path, slot: Slot) -> Array:
+def read_declared(path: Path, slot: Slot) -> Any:
+    """A file that only makes sense with the declaration of what it holds."""
+    return read_pb(path, slot) if path.suffix.lower() == ".pb" else _read_raw(path, slot)
+
+
+def _read_raw(path: Path, slot: Slot) -> Array:
     """Bare little-endian values, as trtexec takes them. One dimension can be left to the size."""
     if slot.dims is None or slot.dtype == "string":
         raise EpauditError(f"{path} is raw bytes; give the shape with --shape {slot.name}=...")

@@ -1,0 +1,119 @@
+import json
+import os
+import site
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import graphs
+from standins.fake_nvml import fake_nvml
+
+import epaudit
+from epaudit.runtime.environments import find_environment
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["EPAUDIT_CACHE_DIR"] = str(shared / "cache")
+
+
+@pytest.fixture
+def cli(tmp_path):
+    def run(*arguments, variables=None):
+        done = subprocess.run(
+            [sys.executable, "-X", "utf8", "-m", "epaudit", *map(str, arguments)],
+            cwd=tmp_path,
+            env=os.environ | (variables or {}),
+            capture_output=True,
+            encoding="utf-8",
+        )
+        assert "Traceback" not in done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture
+def layers(tmp_path):
+    return graphs.saved(tmp_path, graphs.layers())
+
+
+class StandIn(str):
+    """An environment's folder, whose onnxruntime is standins/fake_runtime.py."""
+
+    def configure(self, **config):
+        providers = ["TensorrtExecutionProvider", "CUDAExecutionProvider"]
+        Path(self, "standin.json").write_text(json.dumps({"providers": providers, **config}))
+        return self
+
+    @property
+    def python(self):
+        return find_environment(self, [], print).python
+
+    @property
+    def sessions(self):
+        return list(map(json.loads, Path(self, "sessions.jsonl").read_text().splitlines()))
+
+
+@pytest.fixture
+def standin(tmp_path_factory):
+    def make(**config):
+        folder = tmp_path_factory.mktemp("env")
+        venv.create(folder, symlinks=os.name != "nt")
+        packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+        paths = [*site.getsitepackages(), str(Path(__file__).parent / "standins")]
+        (packages / "standin.pth").write_text("\n".join([*paths, "import fake_runtime\n"]))
+        return StandIn(folder).configure(**config)
+
+    return make
+
+
+@pytest.fixture
+def nvml(monkeypatch):
+    """Gives this process GPUs; with none, NVML fails as it does without a driver."""
+
+    def install(*gpus, **quirks):
+        quirks = quirks if gpus else {"unsupported": ["Init"]}
+        monkeypatch.setitem(sys.modules, "pynvml", fake_nvml(gpus, **quirks))
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    return install
+
+
+@pytest.fixture(scope="session")
+def release():
+    def installed(requirements):
+        try:
+            return find_environment(requirements, [], print).python
+        except epaudit.EpauditError as error:
+            pytest.skip(f"needs a package index with wheels for this platform: {error}")
+
+    return installed
+
+
+@pytest.fixture(scope="session")
+def real_machine():
+    return epaudit.fingerprint()
+
+
+@pytest.fixture(autouse=True)
+def needs_real_provider(request):
+    for marker, name in (("gpu", "cuda"), ("tensorrt", "tensorrt")):
+        if request.node.get_closest_marker(marker):
+            found = {p.name: p for p in request.getfixturevalue("real_machine").providers}
+            if name not in found or not found[name].started:
+                pytest.skip(
+                    f"{name} does not start: {found[name].reason if name in found else 'absent'}"
+                )

@@ -1,0 +1,145 @@
+import json
+import subprocess
+import zipfile
+
+import graphs
+import numpy as np
+import onnx
+import pytest
+
+import epaudit
+from epaudit.demo import examples
+
+
+def explained(model, env, target="cuda:fp32", **keywords):
+    return epaudit.compare(model, targets=target, env=env, **keywords).results[0]
+
+
+def reproduce(bundle, python):
+    zipfile.ZipFile(bundle).extractall(folder := bundle.with_suffix(""))
+    return subprocess.run([python, folder / "reproduce.py"], capture_output=True).returncode
+
+
+@pytest.mark.parametrize("fault", ["is wrong", "crashes", "cannot load"])
+def test_an_unnamed_node_is_found_and_its_script_tracks_the_fault(tmp_path, layers, standin, fault):
+    env, bundle = standin(fault=fault, op="Softsign"), tmp_path / "fault.zip"
+    culprit = explained(layers, env, bundle=bundle).culprit
+    assert (culprit.nodes, culprit.wrong_side, culprit.minimal) == (("d",), "target", True)
+    assert reproduce(bundle, env.python) == 1
+    assert reproduce(bundle, env.configure().python) == 0
+    assert reproduce(bundle, env.configure(providers=[], fault="falls back").python) == 2
+
+
+def test_probes_grow_with_the_logarithm_of_the_nodes(standin):
+    steps = [f"v{i + 1} = {'Softsign' if i == 1234 else 'Neg'}(v{i})" for i in range(2000)]
+    model = graphs.model(f"(float[8] v0) => (float[8] v2000) {{ {' '.join(steps)} }}")
+    culprit = explained(model, standin(fault="is wrong", op="Softsign")).culprit
+    assert culprit.nodes == ("v1235",)
+    assert culprit.probes < 40
+
+
+def test_a_control_flow_node_is_one_node(standin):
+    model = graphs.model(
+        """(float[8] x) => (float[8] y) { a = Neg(x) b = Tanh(a) c = If<
+            then_branch = t () => (float[8] p) { p = Softsign(b) },
+            else_branch = e () => (float[8] q) { q = Abs(a) }>(yes) y = Neg(c) }""",
+        yes=True,
+    )
+    assert explained(model, standin(fault="is wrong", op="Softsign")).culprit.nodes == ("c",)
+
+
+def test_a_switch_is_only_offered_once_it_has_worked(layers, standin):
+    cure = {"trt_builder_optimization_level": "0"}
+    cause = explained(
+        layers, standin(fault="is wrong", op="Softsign", cure=cure), "tensorrt:fp32"
+    ).cause
+    assert json.dumps(cure) in cause.fix
+    assert [e.outcome for e in cause.experiments] == ["same", "same", "same", "cured"]
+    cause = explained(layers, standin(fault="is wrong", op="Softsign"), "tensorrt:fp32").cause
+    assert (cause.kind, cause.fix) == ("unknown", "")
+
+
+def test_a_sweep_says_where_a_fault_begins(layers, standin):
+    env = standin(fault="is wrong", from_size=256)
+    assert explained(layers, env, dims={"batch": [4, 8, 16, 32]}).cause.onset == "batch=16"
+
+
+def test_the_end_of_the_budget_is_said_and_keeps_the_verdict(layers, standin):
+    result = explained(layers, standin(fault="hangs"), timeout=3, explain_budget=0.5)
+    assert (result.verdict, result.culprit) == ("failed", None)
+    assert "ran out of time" in result.notes[-1]
+
+
+def test_a_weight_out_of_range_is_named_and_the_fix_works(tmp_path):
+    model = examples()[2].model
+    cause = explained(model, None, "cpu:fp16").cause
+    assert (cause.kind, cause.tensor) == ("range", "running_variance")
+    assert "keep=['norm']" in cause.fix
+    epaudit.convert_to_fp16(model, tmp_path / "fixed.onnx", keep=["norm"])
+    weights = {t.name: t.data_type for t in onnx.load(tmp_path / "fixed.onnx").graph.initializer}
+    assert weights["running_variance"] == onnx.TensorProto.FLOAT
+    assert onnx.TensorProto.FLOAT16 in weights.values()
+    epaudit.convert_to_fp32(tmp_path / "fixed.onnx", tmp_path / "wide.onnx")
+    assert {t.data_type for t in onnx.load(tmp_path / "wide.onnx").graph.initializer} == {1}
+
+
+def test_the_first_tensor_to_overflow_is_named():
+    model = graphs.model(
+        """(float[4, 64] x) => (float[8, 64] y) {
+            big = MatMul(x, w) both = Concat<axis=0>(big, x) y = MatMul(both, v) }""",
+        w=graphs.normal(64, 64) * 9000,
+        v=graphs.normal(64, 64) / 99,
+    )
+    cause = explained(model, None, "cpu:fp16").cause
+    assert (cause.kind, cause.tensor) == ("range", "big")
+
+
+def test_a_tensorrt_bundle_has_raw_inputs_and_the_trtexec_line(tmp_path, layers, standin):
+    explained(
+        layers, standin(fault="is wrong", op="Softsign"), "tensorrt:fp32", bundle=tmp_path / "b.zip"
+    )
+    with zipfile.ZipFile(tmp_path / "b.zip") as bundle:
+        assert (
+            "--noTF32 --shapes=c:2x16 --loadInputs=c:input_0.bin"
+            in bundle.read("trtexec.txt").decode()
+        )
+        assert bundle.read("input_0.bin") == np.load(bundle.open("inputs.npz"))["c"].tobytes()
+
+
+class TestAnonymize:
+    def bundle(self, tmp_path, env):
+        weights = graphs.normal(16, 16)
+        model = graphs.model(
+            "(float[secret_dim, 16] secret_in) => (float[secret_dim, 16] secret_out) "
+            "{ secret_out = Gemm(secret_in, secret_w) }",
+            secret_w=weights,
+        )
+        model.graph.node[0].name = model.doc_string = model.graph.node[0].doc_string = "secret"
+        path, x = graphs.saved(tmp_path, model, "secret.onnx"), graphs.normal(64, 16)
+        audit = epaudit.compare(
+            path,
+            {"secret_in": x},
+            targets="tensorrt:fp32",
+            env=env,
+            bundle=tmp_path / "b.zip",
+            anonymize=True,
+            command="secret",
+        )
+        with zipfile.ZipFile(tmp_path / "b.zip") as bundle:
+            files = {name: bundle.read(name) for name in bundle.namelist()}
+        everything = b"".join(files.values()) + epaudit.render(audit, "html").encode()
+        assert not any(
+            part in everything for part in (b"secret", weights[0].tobytes(), x[0].tobytes())
+        )
+        return audit, files
+
+    def test_a_fault_that_survives_is_shared_without_names_or_values(self, tmp_path, standin):
+        env = standin(fault="is wrong", op="Gemm")
+        audit, _ = self.bundle(tmp_path, env)
+        assert "weights and inputs are random" in audit.bundle
+        assert reproduce(tmp_path / "b.zip", env.python) == 1
+
+    def test_one_that_does_not_leaves_the_model_out(self, tmp_path, standin):
+        audit, files = self.bundle(tmp_path, standin(fault="is wrong", op="secret_w"))
+        assert "does not survive" in audit.bundle
+        assert sorted(files) == ["audit.json", "report.md"]

@@ -1,0 +1,153 @@
+"""Real worker processes that crash, hang, raise and fall back."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import graphs
+import psutil
+import pytest
+
+import epaudit
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+
+
+def on_cuda(model, env, **keywords):
+    return epaudit.compare(model, targets=["cuda:fp32", "cpu"], env=env, explain=False, **keywords)
+
+
+@posix
+@pytest.mark.parametrize(
+    ("fault", "symptom", "words"),
+    [
+        ("crashes", "crash", "SIGABRT"),
+        ("is killed", "crash", "memory"),
+        ("hangs", "hang", "no answer in 3 s"),
+        ("raises", "error", "CUDA failure 700"),
+        ("cannot load", "error", "no kernel"),
+        ("falls back", "error", "fell back"),
+        ("falls back late", "error", "fell back"),
+    ],
+)
+def test_a_broken_target_is_a_result_and_the_audit_goes_on(layers, standin, fault, symptom, words):
+    audit = on_cuda(
+        layers, standin(fault=fault, op="Softsign"), timeout=3 if fault == "hangs" else 60
+    )
+    broken, cpu = audit.results
+    assert (broken.verdict, broken.symptom, audit.exit_code) == ("failed", symptom, 1)
+    assert words in broken.reason
+    assert cpu.verdict.clean
+
+
+def test_a_flooded_log_keeps_its_useful_end(layers, standin):
+    (result, _) = on_cuda(layers, standin(fault="crashes")).results
+    assert result.log.endswith("last words")
+    assert "Skipping tactic" not in result.log
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"fault": "falls back"},
+        {"fault": "falls back late"},
+        {"fault": "takes nothing"},
+        {"refuses": "no"},
+        {"providers": []},
+    ],
+)
+def test_a_provider_that_runs_nothing_is_never_a_pass(layers, standin, config):
+    audit = on_cuda(layers, standin(**config))
+    assert (audit.results[0].verdict, audit.exit_code) == ("skipped", 3)
+    assert "Not checked: cuda:fp32" in audit.conclusion
+
+
+def test_the_share_of_nodes_is_shown(layers, standin):
+    audit = on_cuda(layers, standin(fault="takes a quarter"))
+    assert audit.results[0].placement.share == 0.25
+    assert "25%" in epaudit.render(audit)
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict"), [("jitters", "noise"), ("is wrong later", "diverged")]
+)
+def test_a_target_that_does_not_repeat_itself_is_judged_by_its_worst_run(
+    layers, standin, fault, verdict
+):
+    result = on_cuda(layers, standin(fault=fault)).results[0]
+    assert (result.verdict, result.repeatable) == (verdict, False)
+
+
+def test_costs_are_recorded(layers):
+    cost = epaudit.compare(layers, targets="cpu").results[0].cost
+    assert min(cost.build_seconds, cost.latency_ms, cost.host_memory) > 0
+
+
+def test_a_provider_without_an_entry_runs_with_its_defaults(layers, standin, nvml):
+    nvml()
+    env = standin(providers=["NovelExecutionProvider", "AzureExecutionProvider"])
+    audit = epaudit.compare(layers, env=env)
+    assert [(r.target, r.verdict.clean) for r in audit.results] == [
+        ("cpu:fp32", True),
+        ("novel:fp32", True),
+    ]
+    assert env.sessions[0]["providers"][0] == ["NovelExecutionProvider", {}]
+
+
+def test_an_idle_gpu_makes_the_audit_inconclusive(layers, standin, nvml):
+    nvml(("H100", (9, 0)))
+    env = standin(refuses="no libraries")
+    assert epaudit.compare(layers, env=env).exit_code == 3
+    assert epaudit.compare(layers, env=env, targets="cpu").exit_code == 0
+
+
+@pytest.mark.parametrize("provider", ["cuda", "tensorrt"])
+def test_without_a_gpu_the_real_reason_is_given(cli, layers, real_machine, provider):
+    if real_machine.gpus:
+        pytest.skip("needs a machine without a GPU")
+    done = cli("compare", layers, "-t", provider)
+    assert done.returncode == 3
+    assert "no NVIDIA driver" in done.stdout or "is not in onnxruntime" in done.stdout
+
+
+@posix
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_an_interrupt_leaves_no_process_or_file(tmp_path, layers, standin, name):
+    env, scratch = standin(fault="hangs"), tmp_path / "scratch"
+    scratch.mkdir()
+    command = [sys.executable, "-m", "epaudit", "compare", layers, "--env", env, "-t", "cuda:fp32"]
+    main = subprocess.Popen(
+        command, env=os.environ | {"TMPDIR": str(scratch)}, stderr=subprocess.PIPE
+    )
+    while not Path(env, "hanging").exists():
+        assert main.poll() is None
+        time.sleep(0.05)
+    workers = psutil.Process(main.pid).children(recursive=True)
+    main.send_signal(getattr(signal, name))
+    assert b"Traceback" not in main.communicate(timeout=60)[1]
+    assert main.returncode == 130
+    assert workers
+    assert not any(worker.is_running() for worker in workers)
+    assert not list(scratch.iterdir())
+
+
+def test_an_environment_without_onnxruntime_is_one_message(cli, layers, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    done = cli("compare", layers, "--env", "bare", "-q")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "No module named" in done.stderr
+
+
+def test_a_mistyped_folder_installs_nothing(layers):
+    with pytest.raises(epaudit.EpauditError, match="no Python executable, no folder"):
+        epaudit.compare(layers, env="myenv")
+
+
+def test_a_model_that_the_reference_rejects_names_the_flag(tmp_path):
+    model = graphs.model("(float[n] x) => (float[7] y) { y = Reshape(x, seven) }", seven=[7])
+    with pytest.raises(epaudit.EpauditError, match="--dim n=N"):
+        epaudit.compare(model, targets="cpu")
+    assert epaudit.compare(model, targets="cpu", dims={"n": 7}).exit_code == 0

@@ -1,0 +1,188 @@
+"""Both mistakes: rounding must pass, and faults must not. Outputs are handed in as `external`."""
+
+import graphs
+import numpy as np
+import pytest
+from graphs import normal
+
+import epaudit
+
+X, W = normal(8, 4096), normal(4096, 32)
+MATMUL = graphs.model("(float[8, 4096] x) => (float[8, 32] y) { y = MatMul(x, w) }", w=W)
+
+
+def judged(model, x, y, **keywords):
+    outputs = y if isinstance(y, dict) else {"y": y}
+    audit = epaudit.compare(
+        model, {"x": x}, outputs=outputs, targets="cpu", explain=False, **keywords
+    )
+    return audit.results[-1]
+
+
+def halved(array):
+    return array.astype(np.float16).astype(np.float32)
+
+
+def test_reversed_summation_is_noise():
+    assert (
+        judged(MATMUL, X, np.cumsum(X[:, ::-1, None] * W[::-1], axis=1)[:, -1]).verdict == "noise"
+    )
+
+
+@pytest.mark.parametrize(
+    ("precision", "verdict"), [("fp32", "diverged"), ("tf32", "noise"), ("fp16", "noise")]
+)
+def test_rounding_is_judged_at_the_stated_precision(precision, verdict):
+    assert judged(MATMUL, X, halved(X) @ halved(W), outputs_precision=precision).verdict == verdict
+
+
+@pytest.mark.parametrize(("precision", "size"), [("fp32", 1e-4), ("fp16", 0.02)])
+def test_one_bad_element_is_caught_and_located(precision, size):
+    y = X @ W
+    y[3, 7] += size * np.abs(y).max()
+    (output,) = judged(MATMUL, X, y, outputs_precision=precision).outputs
+    assert (output.verdict, output.worst_index) == ("diverged", (3, 7))
+    assert output.excess > 8
+    assert output.cosine > 0.999
+
+
+def test_cancellation_is_unstable_and_not_a_pass():
+    model = graphs.model(
+        "(float[64] x) => (float[64] y) { a = Add(x, big) y = Sub(a, big) }", big=np.float32(2000)
+    )
+    x = normal(64)
+    result = judged(model, x, halved(x + 2000) - 2000, outputs_precision="fp16")
+    assert result.verdict == "unstable"
+
+
+def test_a_wrong_small_column_cannot_hide_behind_large_ones():
+    x = np.abs(normal(100, 6)) * np.float32([900, 900, 900, 900, 1, 1])
+    y = x.copy()
+    y[:, 5] += 1
+    assert judged(graphs.identity(x), x, y, outputs_precision="fp16").verdict == "diverged"
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, -3.4e38, -np.inf])
+def test_masked_values_do_not_widen_the_rest(mask):
+    x = np.where(normal(16, 16, seed=1) > 0, normal(16, 16), np.float32(mask))
+    assert judged(graphs.identity(x), x, x * np.where(x > -100, 1.001, 1)).verdict == "diverged"
+
+
+@pytest.mark.parametrize(
+    ("wrong", "symptom"),
+    [
+        (lambda x: x[:, :3], "shape"),
+        (lambda x: np.where(x > 1, np.nan, x), "nonfinite"),
+        (lambda x: x.astype(str), "dtype"),
+    ],
+)
+def test_shapes_types_and_nan_come_before_norms(wrong, symptom):
+    result = judged(graphs.identity(x := normal(4, 8)), x, wrong(x))
+    assert (result.verdict, result.symptom) == ("diverged", symptom)
+
+
+def test_large_integers_must_match_exactly():
+    x = 2**60 + np.arange(1000)
+    y = x + (np.arange(1000) == 5)
+    (output,) = judged(graphs.identity(x), x, y).outputs
+    assert (output.verdict, output.max_error) == ("diverged", 1)
+
+
+@pytest.mark.parametrize(
+    ("runner_up", "verdict"), [(np.float32(3.1416), "noise"), (np.float32(3.1), "diverged")]
+)
+def test_argmax_may_move_only_at_a_near_tie(runner_up, verdict):
+    model = graphs.model(
+        "(float[99, 2] x) => (int64[99] y) { a = Mul(x, s) y = ArgMax<axis=1, keepdims=0>(a) }",
+        s=np.float32([1, 1.7]),
+    )
+    x = np.tile(np.float32([3, 1]), (99, 1))
+    x[0] = np.nextafter(np.float32(3.1416), 4, dtype=np.float32), runner_up / np.float32(1.7)
+    assert judged(model, x, (np.arange(99) == 0).astype(np.int64)).verdict == verdict
+
+
+def test_a_saturated_sigmoid_has_an_absolute_error():
+    model = graphs.model("(float[500] x) => (float[500] y) { y = Sigmoid(x) }")
+    x = normal(500) - 17
+    assert judged(model, x, 1 / (1 + np.exp(-x))).verdict == "noise"
+
+
+def test_a_subgraph_is_rounded_too():
+    model = graphs.model(
+        """(float[64] x) => (float[64] y) { y = If<
+            then_branch = a () => (float[64] t) { p = Mul(x, k) t = Sin(p) },
+            else_branch = b () => (float[64] e) { e = Identity(x) }>(yes) }""",
+        yes=True,
+        k=np.float32(333),
+    )
+    (output,) = judged(model, x := normal(64), np.sin(x.astype(float) * 333)).outputs
+    assert (output.verdict, output.basis) == ("noise", "envelope")
+
+
+@pytest.mark.parametrize(
+    ("limits", "verdict"),
+    [({"rtol": 0.02}, "noise"), ({"atol": {"y": 1e-4}}, "diverged"), ({"atol": 1.0}, "noise")],
+)
+def test_the_users_limit_replaces_the_envelope(limits, verdict):
+    (output,) = judged(graphs.identity(x := normal(4, 8)), x, x * 1.01, **limits).outputs
+    assert (output.verdict, output.basis) == (verdict, "limit")
+
+
+def test_outputs_are_matched_by_name_and_missing_ones_are_owned_up_to():
+    model = graphs.model(
+        "(float[8] x) => (float[8] a, float[8] b, float[8] c) { a = Neg(x) b = Abs(x) c = Relu(x) }"
+    )
+    result = judged(model, x := normal(8), {"b": np.abs(x), "a": -x})
+    assert result.verdict == "identical"
+    assert "not checked: 'c'" in result.notes[0]
+
+
+def test_wrongly_handed_tensors_point_outside_the_runtime():
+    x = normal(1, 3, 8, 10)
+    audit = epaudit.compare(
+        graphs.identity(x), {"x": x}, outputs={"y": x.transpose(0, 2, 3, 1).ravel()}, targets="cpu"
+    )
+    assert "Look outside ONNX Runtime" in audit.conclusion
+    assert audit.results[-1].outputs[0].patterns[0].kind == "transpose"
+
+
+def test_outputs_are_refused_without_their_inputs():
+    with pytest.raises(epaudit.EpauditError, match="inputs that made them"):
+        epaudit.compare(MATMUL, outputs={"y": X @ W}, targets="cpu")
+
+
+def test_an_output_that_proves_little_gets_a_warning():
+    model = graphs.model("(float[8] x) => (float[8] y) { y = Sub(x, x) }")
+    assert "'y' is constant" in epaudit.compare(model, targets="cpu").warnings[0]
+
+
+def detections(rows=60):
+    random = np.random.default_rng(3)
+    scores = np.sort(random.random(rows))[::-1]
+    return np.column_stack(
+        [random.random((rows, 4)) * 640, scores, random.integers(0, 80, rows)]
+    ).astype(np.float32)[None]
+
+
+def test_a_wrong_class_column_under_reordered_rows():
+    x = detections()
+    y = x[:, [1, 0, *range(2, 20), 25, 24, 23, 22, 21, 20, *range(26, 60)]] * np.float32(1 + 1e-7)
+    y[0, 5:55, 5] = (y[0, 5:55, 5] + 7) % 80
+    patterns = judged(graphs.identity(x), x, y).outputs[0].patterns
+    assert [(p.kind, p.columns) for p in patterns] == [("rows", ()), ("columns", (5,))]
+
+
+@pytest.mark.parametrize(("gap", "verdict"), [(1e-7, "noise"), (5e-3, "diverged")])
+def test_only_near_tied_detections_may_swap(gap, verdict):
+    x = detections()
+    x[0, 11, 4] = x[0, 10, 4] * (1 - gap)
+    x[0] = x[0, np.argsort(-x[0, :, 4], kind="stable")]
+    y = x[:, [*range(10), 11, 10, *range(12, 60)]]
+    assert judged(graphs.identity(x), x, y).verdict == verdict
+
+
+def test_a_mask_shifted_by_six_pixels():
+    x = np.zeros((1, 1, 96, 96), np.float32)
+    x[..., 20:50, 30:70] = x[..., 60:70, 10:25] = 1
+    (pattern,) = judged(graphs.identity(x), x, np.roll(x, (6, 6), (2, 3))).outputs[0].patterns
+    assert (pattern.kind, pattern.offset) == ("shift", (6, 6))
