@@ -86,9 +86,11 @@ def test_a_weight_out_of_range_is_named_and_the_fix_works(tmp_path):
 def test_the_first_tensor_to_overflow_is_named():
     model = graphs.model(
         """(float[4, 64] x) => (float[8, 64] y) {
-            big = MatMul(x, w) both = Concat<axis=0>(big, x) y = MatMul(both, v) }""",
+            big = MatMul(x, w) both = Concat<axis=0>(big, x)
+            turned = Gather(both, order) y = MatMul(turned, v) }""",
         w=graphs.normal(64, 64) * 9000,
         v=graphs.normal(64, 64) / 99,
+        order=np.arange(8)[::-1],
     )
     cause = explained(model, None, "cpu:fp16").cause
     assert (cause.kind, cause.tensor) == ("range", "big")

@@ -109,7 +109,9 @@ def test_nothing_shareable_says_who_or_where(cli, tmp_path, standin):
         for form in ("json", "markdown", "html", "junit")
         for part in (f"--{form}", f"out.{form}")
     ]
-    model = graphs.saved(home, graphs.layers())
+    model = graphs.layers()
+    model.graph.node[3].doc_string = f'File "{home}/train.py", line 7'
+    model = graphs.saved(home, model)
     done = cli(
         "compare",
         model,

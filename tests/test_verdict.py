@@ -101,6 +101,16 @@ def test_argmax_may_move_only_at_a_near_tie(runner_up, verdict):
     assert judged(model, x, (np.arange(99) == 0).astype(np.int64)).verdict == verdict
 
 
+def test_a_near_tie_in_one_place_excuses_no_other():
+    model = graphs.model(
+        "(float[99, 2] x) => (int64[99] y) { a = Mul(x, s) y = ArgMax<axis=1, keepdims=0>(a) }",
+        s=np.float32([1, 1.7]),
+    )
+    x = np.tile(np.float32([3, 1]), (99, 1))
+    x[0] = np.nextafter(np.float32(3.1416), 4, dtype=np.float32), np.float32(3.1416 / 1.7)
+    assert judged(model, x, (np.arange(99) == 50).astype(np.int64)).verdict == "diverged"
+
+
 def test_a_saturated_sigmoid_has_an_absolute_error():
     model = graphs.model("(float[500] x) => (float[500] y) { y = Sigmoid(x) }")
     x = normal(500) - 17

@@ -21,7 +21,7 @@ from epaudit.verdict.judge import Judge
 
 
 class Explainer:
-    def __init__(self, subject: Subject, judge: Judge, case: Case, budget: float) -> None:
+    def __init__(self, subject: Subject, judge: Judge, case: Case, budget: float | None) -> None:
         self.subject, self.judge, self.case, self.budget = subject, judge, case, budget
         self.lab = Lab(subject.bench)
         self.found: dict[str, Investigation] = {}
@@ -29,9 +29,9 @@ class Explainer:
     def explain(
         self, runs: Sequence[TargetRun], results: Sequence[TargetResult]
     ) -> list[TargetResult]:
-        deadline = time.monotonic() + self.budget
+        deadline = time.monotonic() + (self.budget or 0)
         pending = sum(map(_is_news, results))
-        arbiter = Arbiter(self.lab.bench) if pending and self.budget else None
+        arbiter = Arbiter(self.lab.bench) if pending and self.budget is not None else None
         explained = []
         for run, result in zip(runs, results, strict=True):
             self.lab.adopt(run.setup, run.runner)
@@ -39,7 +39,11 @@ class Explainer:
             if _is_news(result):
                 result = self._fault(run, result, left / pending, arbiter)
                 pending -= 1
-            elif result.verdict is Verdict.NOISE and result.precision == "tf32":
+            elif (
+                result.verdict is Verdict.NOISE
+                and result.precision == "tf32"
+                and self.budget is not None
+            ):
                 with suppress(OutOfTime), self.lab.bench.within(left):
                     result = self._tf32(run, result, results)
             explained.append(result)

@@ -138,7 +138,7 @@ class Auditor:
     ) -> list[TargetResult]:
         """`subject` has the reference that made the case's expected values, if that is another."""
         judge = Judge(subject, self.options.limits) if subject else self.judge
-        budget = self.options.explain_budget if self.options.explain else 0
+        budget = self.options.explain_budget if self.options.explain else None
         explainer = Explainer(subject or self.subject, judge, case, budget)
         explained = explainer.explain(self.runs, results)
         self.investigations = explainer.found

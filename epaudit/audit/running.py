@@ -94,6 +94,8 @@ class TargetRun:
             self._build_seconds = self._session.build_seconds
             self._placement = self._session.placement(subject.nodes)
             if not self._placement.share:
+                if self.setup.options:  # some providers refuse a value by taking nothing
+                    start_failure(self.runner, self.setup)
                 left = ", ".join(self._placement.elsewhere[:5]) or "all of them"
                 raise Skip(f"it took no node, and left {left} to other providers", "")
         except Skip as skip:

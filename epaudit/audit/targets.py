@@ -26,6 +26,13 @@ class Target:
     required: bool
     cache: Literal["own", "user", "warm", "none"] = "none"
 
+    @property
+    def spec(self) -> str:
+        """What to give -t, even where the provider is unknown and has since gone."""
+        provider = self.setup.provider
+        name = provider.key if providers.known_provider(provider.name) else provider.name
+        return name + self.label.removeprefix(provider.key)
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -103,8 +110,10 @@ class Planner:
         offer = Runner(self.bench, self.environment(spec.env), {}).offer if spec.env else default()
         if provider := providers.find_provider(spec.provider, offer):
             return provider
-        if spec.provider.endswith("ExecutionProvider"):  # real, perhaps, in another build
-            return Provider(spec.provider.removesuffix("ExecutionProvider").lower(), spec.provider)
+        if spec.provider.endswith("ExecutionProvider") or spec.provider.startswith(
+            "onnxruntime_ep_"
+        ):
+            return Provider(providers.key_of(spec.provider), spec.provider)  # of another build
         keys = [*providers.known_keys(), *(p.key for p in providers.offered_providers(offer))]
         close = difflib.get_close_matches(spec.provider.lower(), keys, 1)
         advice = f"did you mean {close[0]}?" if close else f"use {', '.join(dict.fromkeys(keys))}"

@@ -48,6 +48,11 @@ def converted_range(lab: Lab, trial: Trial, setup: Setup, fault: Observation) ->
     if not observe(strays).verdict.clean:
         return None
     needed = minimise(strays, lambda kept: observe(kept).verdict.clean)
+    # An overflow travels on through the tensors after it. The one to name is where it starts.
+    names = {stray.name for stray in strays}
+    chain = cutter.upstream([needed[0].name], names.__contains__)
+    first = next((s for s in strays if cutter.made_by.get(s.name) in chain), needed[0])
+    needed = [first, *(stray for stray in needed if stray is not first)]
     others = (
         f" ({len(needed) - 1} more: {', '.join(s.name for s in needed[1:4])})" if needed[1:] else ""
     )

@@ -13,7 +13,7 @@ from epaudit.explain.culprit import Cut
 from epaudit.explain.investigation import Investigation
 from epaudit.explain.lab import Trial
 from epaudit.model import graph
-from epaudit.model.anonymous import SMALL, Anonymizer, random_like
+from epaudit.model.anonymous import SMALL, Anonymizer, random_like, without_notes
 from epaudit.model.inputs.saving import write_npz
 from epaudit.model.values import Array, Values, in_numpy, name_of, shape_text
 from epaudit.model.weights import save_model
@@ -114,7 +114,9 @@ def _write(found: Investigation, cut: Cut) -> Path:
     folder.mkdir()
     subject, name = trial.subject, "model.onnx" if trial.subject.proto else "model.ort"
     if subject.proto:
-        save_model(subject.in_fp16() if setup.converts else subject.proto, folder / name)
+        save_model(
+            without_notes(subject.in_fp16() if setup.converts else subject.proto), folder / name
+        )
     else:
         shutil.copyfile(subject.path, folder / name)
     inputs = _arrays(read_values(trial.inputs, _fed(subject)))

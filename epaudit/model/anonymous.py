@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,18 @@ from epaudit.model.weights import to_array, to_tensor
 
 SMALL = 8  # integer constants of up to this many values are shapes, axes and pads
 _PLAIN_DOMAINS = ("", "ai.onnx", "com.microsoft")
+
+
+def without_notes(model: ModelProto) -> ModelProto:
+    """Exporters write stack traces there, with the paths of their author's files."""
+    copy = graph.copy_of(model)
+    parts: list[Any] = [copy, *graph.all_tensors(copy)]
+    for scope in graph.all_graphs(copy.graph):
+        parts += [scope, *scope.node, *scope.input, *scope.output, *scope.value_info]
+    for part in parts:
+        part.ClearField("doc_string")
+        part.ClearField("metadata_props")
+    return copy
 
 
 def random_like(array: Array, random: np.random.Generator) -> Array:

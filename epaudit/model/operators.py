@@ -29,6 +29,9 @@ JUMPING = _names("""
     TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor LinearClassifier SVMClassifier MoE
 """)
 
+# After one of these, a single jump can shift or change everything that follows.
+COMPACTING = _names("NonZero NonMaxSuppression Unique Compress Loop Scan")
+
 # These order rows by score.
 RANKING = _names("TopK NonMaxSuppression")
 

@@ -5,7 +5,7 @@ tensor into external data that points back into the same file.
 """
 
 import mmap
-import os
+import sys
 from pathlib import Path
 
 from epaudit.model.proto import ModelProto, TensorProto
@@ -80,7 +80,7 @@ def _lighten(data: mmap.mmap, start: int, end: int, message: str, location: str)
 
 def _release_pages(data: mmap.mmap) -> None:
     # Touching one byte can map megabytes around it, which would count as this process's memory.
-    if os.name == "posix":
+    if sys.platform != "win32":
         data.madvise(mmap.MADV_DONTNEED)
 
 

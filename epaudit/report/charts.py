@@ -8,7 +8,7 @@ from epaudit.report import words
 from epaudit.verdict.margins import THRESHOLD
 
 WIDTH = 560
-_BOX_WIDTH, _BOX_HEIGHT, _GAP = 176, 40, 22
+_BOX_WIDTH, _BOX_HEIGHT, _GAP = 196, 40, 22
 
 
 @dataclass(frozen=True)

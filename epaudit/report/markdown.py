@@ -130,11 +130,12 @@ def _description(audit: Audit) -> Iterator[str]:
     yield _bullets([*head, *(Line("changed", line) for line in words.change_lines(audit))])
     yield _table(words.target_table(audit))
     yield (
-        "*Error* is the relative L2 error. *Excess* is the error over what rounding at the "
+        "*Error* is the relative L2 error, and *largest* the worst absolute one. *Excess* is "
+        "the error over what rounding at the "
         "target's precision does to this graph; up to 8 is noise."
     )
-    for result in sorted(audit.results, key=lambda result: -result.verdict.severity):
-        yield from _details(result, result.target)
+    for title, result in words.sections(audit):
+        yield from _details(result, title)
     yield _bullets(words.audit_lines(audit))
 
 

@@ -38,7 +38,9 @@ def table_text(table: Table, left: int = 2, indent: int = 0) -> str:
     def laid_out(width: int) -> str:
         rows = [[clipped(printable(row[0]), width), *map(printable, row[1:])] for row in table.rows]
         align = ["left" if column < left else "right" for column in range(len(table.headers))]
-        return tabulate(rows, table.headers, "simple", colalign=align, disable_numparse=True)
+        return tabulate(
+            [table.headers, *rows], tablefmt="plain", colalign=align, disable_numparse=True
+        )
 
     text = laid_out(WIDTH)
     widest = max(len(printable(row[0])) for row in table.rows)

@@ -88,6 +88,7 @@ def target_table(audit: Audit) -> Table:
             result.target,
             result.verdict,
             figure(worst.relative_error) if worst else "",
+            figure(worst.max_error) if worst else "",
             excess_text(most_excessive(result)) if worst else "",
             "~" * placement.estimated + share_text(placement.share) if placement else "",
             milliseconds(cost.latency_ms) if cost else "",
@@ -96,7 +97,18 @@ def target_table(audit: Audit) -> Table:
             megabytes(cost.gpu_memory) if cost else "",
         ]
 
-    headers = ["target", "verdict", "error", "excess", "nodes", "latency", "build", "host", "GPU"]
+    headers = [
+        "target",
+        "verdict",
+        "error",
+        "largest",
+        "excess",
+        "nodes",
+        "latency",
+        "build",
+        "host",
+        "GPU",
+    ]
     return _without_empty_columns(headers, [row(result) for result in audit.results])
 
 
@@ -156,6 +168,21 @@ def culprit_text(culprit: Culprit) -> str:
         n.removeprefix(head) + (f" ({ops[n]})" if ops.get(n, n) not in n else "") for n in shown
     ]
     return f"{size}{f' in {head}' if head else ''}: {', '.join(names)}"
+
+
+def sections(audit: Audit) -> list[tuple[str, TargetResult]]:
+    """Worst first, each with its title. Targets that were skipped for one reason share one."""
+    groups: dict[str, list[TargetResult]] = {}
+    for position, result in enumerate(
+        sorted(
+            audit.results,
+            key=lambda r: (not r.verdict.needs_explaining, r.verdict is Verdict.SKIPPED),
+        )
+    ):
+        groups.setdefault(
+            result.reason if result.verdict is Verdict.SKIPPED else str(position), []
+        ).append(result)
+    return [(", ".join(result.target for result in some), some[0]) for some in groups.values()]
 
 
 def detail_lines(result: TargetResult) -> list[Line]:

@@ -37,9 +37,16 @@ def tail(log: str) -> str:
     return hide_variables("\n".join(lines[-_TAIL_LINES:]))
 
 
+def first_complaint(log: str) -> str:
+    """Of a failed start. The lines after it only say that the provider could not be created."""
+    found = re.search(r"^\[[WE]:onnxruntime[^\]]*\] (.+)", log, re.M)
+    return found[1] if found else ""
+
+
 def gist(message: str) -> str:
     """An exception's text on one line, without ONNX Runtime's source paths and signatures."""
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", plain(message))
+    text = re.sub(r"\b\w+\.(?:h|cc):\d+ [A-Z]\w+ (?=[A-Z])", "", text)
     text = re.sub(r"Load model from .*? failed:", "", text)
     return hide_variables(_shortened(text))
 

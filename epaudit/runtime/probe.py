@@ -8,6 +8,7 @@ from epaudit.errors import EpauditError
 from epaudit.model.builder import make_model, make_node
 from epaudit.model.signature import Slot
 from epaudit.records import Precision
+from epaudit.runtime import logs
 from epaudit.runtime.process import Failure
 from epaudit.runtime.runner import Runner
 from epaudit.runtime.setups import Setup
@@ -50,10 +51,10 @@ def start_failure(runner: Runner, setup: Setup) -> Failure | None:
         given = {**options, **setup.behind_options}
         if given and not start_failure(runner, replace(setup, options={}, behind_options={})):
             listed = ", ".join(f"{key}={value}" for key, value in given.items())
-            said = failure.log.splitlines()[-1:] if failure.stage == "start" else []
+            said = logs.first_complaint(failure.log) if failure.stage == "start" else ""
             raise EpauditError(
                 f"{setup.provider.key} refuses -O {listed}: "
-                f"{(said or [failure.message])[0].rstrip('.')}; "
+                f"{(said or failure.message).rstrip('.')}; "
                 "check the option's name and value"
             ) from failure
         return failure

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from epaudit.records import Finding, Fingerprint, Runtime
-from epaudit.runtime import providers, releases
+from epaudit.runtime import logs, providers, releases
 from epaudit.runtime.environments import is_runtime_package
 from epaudit.runtime.providers import Provider
 from epaudit.system.gpus import Graphics
@@ -334,5 +334,6 @@ def why_not_started(facts: Facts, message: str) -> tuple[str, str]:
     known = [finding for finding in findings if finding.rule != _NEWER.name]
     if known:
         return ", and ".join(finding.cause for finding in known[:2]), known[0].fix
-    reason = "; ".join([message, *(finding.cause for finding in findings)])
+    said = logs.first_complaint(facts.text) if "fell back" in message else ""
+    reason = "; ".join([said or message, *(finding.cause for finding in findings)])
     return reason, "run `epaudit env` in this environment for the provider's log"

@@ -51,7 +51,7 @@ def save_baseline(path: Path, audit: Audit, auditor: Auditor, case: Case) -> Non
         format=FORMAT,
         audit=audit,
         model_paths=_places(auditor, path),
-        targets={label: _from_home(run.target.label) for label, run in runs.items()},
+        targets={label: _from_home(run.target.spec) for label, run in runs.items()},
         env=options.env and _from_home(options.env),
         reference=_from_home(options.reference),
         provider_options=dict(options.provider_options),

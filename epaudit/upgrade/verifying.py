@@ -11,12 +11,13 @@ from epaudit.audit.case import Answered, Case
 from epaudit.audit.options import Options
 from epaudit.audit.pipeline import Auditor
 from epaudit.audit.running import TargetRun
-from epaudit.audit.targets import Target
+from epaudit.audit.targets import CACHED, Target, parse_target
 from epaudit.errors import EpauditError
 from epaudit.model.load import load_model
 from epaudit.privacy import shareable
 from epaudit.records import Audit, Difference, TargetResult, Upgrade, Verdict
 from epaudit.runtime.bench import Bench
+from epaudit.runtime.providers import key_of
 from epaudit.runtime.runner import Runner
 from epaudit.runtime.subject import Reference, Subject
 from epaudit.system.differences import audit_facts, differences
@@ -103,7 +104,9 @@ def verify_baseline(
 
 
 def _name(label: str, any_env: bool) -> str:
-    return label.partition("@")[0] if any_env else label
+    """What identifies a target with its recorded self."""
+    spec = parse_target(label.replace(CACHED, ""))
+    return f"{key_of(spec.provider)}:{spec.precision}@{'' if any_env else spec.env}"
 
 
 def _options(baseline: Baseline, given: Options) -> Options:
@@ -114,17 +117,17 @@ def _options(baseline: Baseline, given: Options) -> Options:
                 f"the baseline asks to run {spec!r}, which epaudit will not install on a file's "
                 "word; if you trust it, name the targets yourself with -t"
             )
-    recorded = {} if given.targets else baseline.provider_options
+    targets = given.targets or list(baseline.targets.values())
+    running = {key_of(parse_target(spec).provider) for spec in (*targets, baseline.reference)}
+    running |= {"cuda"} if "tensorrt" in running else set()
     kept = {
-        k: v
-        for k, v in baseline.provider_options.items()
-        if any(t.lower().startswith(k.split(".")[0].lower()) for t in given.targets)
+        k: v for k, v in baseline.provider_options.items() if key_of(k.split(".")[0]) in running
     }
     return replace(
         given,
-        targets=given.targets or list(baseline.targets.values()),
+        targets=targets,
         reference=baseline.reference,
-        provider_options={**recorded, **kept, **given.provider_options},
+        provider_options={**kept, **given.provider_options},
         limits=Limits(
             {**baseline.atol, **given.limits.atol}, {**baseline.rtol, **given.limits.rtol}
         ),

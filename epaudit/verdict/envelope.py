@@ -1,10 +1,12 @@
 """How far outputs move when the reference runs the graph with its floats rounded."""
 
 import threading
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from epaudit.model import graph, operators
+from epaudit.model.proto import NodeProto
 from epaudit.model.rounding import Rounded, rounded
 from epaudit.model.values import Values, is_float, type_name
 from epaudit.records import Precision
@@ -36,20 +38,37 @@ class Envelope:
         return not self.operators.isdisjoint(operators.RANKING)
 
     @cached_property
-    def jumps(self) -> bool:
-        """Whether a rounding error can reach an operator whose output moves in steps."""
+    def _jumps(self) -> list[NodeProto]:
+        """The nodes whose output moves in steps, and that a rounding error can reach."""
         if self.problem or self.operators.isdisjoint(operators.JUMPING):
-            return False
+            return []
         assert self.subject.proto
-        main, dtypes = self.subject.proto.graph, self.subject.dtypes
+        main, dtypes = self.subject.proto.graph, {}
+        with suppress(Failure):  # then every value may be a float
+            dtypes = dict(self.subject.dtypes)
         varying = graph.dependents(main, graph.fed_names(main), through_shapes=False)
-        for node in graph.all_nodes(main):
+
+        def jumps(node: NodeProto) -> bool:
             to = graph.attribute(node, "to")
             stays_float = to and type_name(to.i) in ("float16", "bfloat16", "float32", "float64")
             floats = (n in varying and is_float(dtypes.get(n, "float")) for n in node.input)
-            if node.op_type in operators.JUMPING and not stays_float and any(floats):
-                return True
-        return False
+            return not stays_float and any(floats)
+
+        return [n for n in graph.all_nodes(main) if n.op_type in operators.JUMPING and jumps(n)]
+
+    @property
+    def jumps(self) -> bool:
+        return bool(self._jumps)
+
+    @cached_property
+    def jumps_once(self) -> bool:
+        """Whether near-ties keep their places: no jump feeds another, or shifts what follows."""
+        if not self._jumps or not self.operators.isdisjoint(operators.COMPACTING):
+            return False
+        assert self.subject.proto
+        made = (name for node in self._jumps for name in node.output if name)
+        after = graph.dependents(self.subject.proto.graph, made, through_shapes=True)
+        return all(after.isdisjoint(node.input) for node in self._jumps)
 
     def draws(self, inputs: Inputs, precision: Precision, count: int) -> list[Draw]:
         """The first `count` draws; fewer when the schedule ends, or the graph does not run."""
@@ -58,6 +77,7 @@ class Envelope:
             try:
                 while not self.problem and len(drawn) < count:
                     schedule = margins.JUMPING_DRAWS if self.jumps else margins.SMOOTH_DRAWS
+                    schedule += margins.MAPPING_DRAWS if self.jumps_once else ()
                     if len(drawn) >= len(schedule):
                         break
                     drawn.append(self._draw(inputs, precision, *schedule[len(drawn)]))

@@ -59,13 +59,20 @@ def continuous_excess(error: Spread, moves: Sequence[Moved], floor: Floor) -> Ex
     return Excess(max(ratios.values()), (over or ["norm"])[0], peak * error.scale, l2 * error.scale)
 
 
-def discrete_excess(error: Spread, moves: Sequence[Moved]) -> Excess:
-    """Nothing may differ unless the rounded runs moved too, and then not in many more places."""
+def discrete_excess(error: Spread, moves: Sequence[Moved], by_position: bool = False) -> Excess:
+    """Nothing may differ unless the rounded runs moved too, and then not in many more places.
+
+    `by_position` also asks that they moved in the same places.
+    """
     moves = [move for move in moves if move.spread.size == error.size and move.spread.differing]
     count = max((max(1, spread.differing / gain) for spread, gain in moves), default=0)
     peak = max((spread.peak for spread, _ in moves), default=0)
-    ratios = [_ratio(error.differing, count), _ratio(error.peak, peak)]
-    return Excess(max(ratios), "norm", peak, math.sqrt(count))
+    ratio = max(_ratio(error.differing, count), _ratio(error.peak, peak))
+    places = [np.frombuffer(s.positions, "<i8") for s in (error, *(move.spread for move in moves))]
+    is_mapped = by_position and moves and all(some.size for some in places)
+    if is_mapped and not np.isin(places[0], np.concatenate(places[1:])).all():
+        return Excess(math.inf, "position", 0, 0)
+    return Excess(ratio, "norm", peak, math.sqrt(count))
 
 
 def _lane_ratio(error: Spread, moves: Sequence[Moved], relative: float, l2: float) -> float:

@@ -63,7 +63,7 @@ class Judge:
         approximates = not envelope.operators.isdisjoint(operators.APPROXIMATED)
         while len(draws := envelope.draws(inputs, pair.precision, count + 1)) > count:
             count += 1
-            result = pair.by_draws(draws, "envelope", approximates)
+            result = pair.by_draws(draws, "envelope", approximates, envelope.jumps_once)
             if result.verdict is not Verdict.DIVERGED or (
                 not envelope.jumps and pair.hopeless(result, count)
             ):
@@ -128,15 +128,20 @@ class _Pair:
         return self._measured(Verdict.DIVERGED, f"{_times(ratio)} {limit}", ratio, **figures)
 
     def by_draws(
-        self, draws: Sequence[Draw], basis: str, approximates: bool = False
+        self,
+        draws: Sequence[Draw],
+        basis: str,
+        approximates: bool = False,
+        by_position: bool = False,
     ) -> OutputResult:
         if found := self._without_magnitudes(draws):
             return found
         moves = self.moves(draws)
         if self.continuous:
+            moves = [move for move in moves if move.gain < margins.MAPPING_GAIN]
             excess = continuous_excess(self.error, moves, self._floor(basis))
         else:
-            excess = discrete_excess(self.error, moves)
+            excess = discrete_excess(self.error, moves, by_position)
         # A fallback tolerance is no measurement, so the envelope's name is not used for it.
         against = "the fallback tolerance" if basis == "fallback" else "the envelope"
         figures: dict[str, Any] = {
@@ -175,6 +180,7 @@ class _Pair:
         error = self.error
         if not self.continuous:
             moved = f"far more than {against} allows" if excess.l2 else "and rounding moves none"
+            moved = "some where rounding moves none" if excess.measure == "position" else moved
             return f"{error.differing:,} of {error.size:,} values differ, {moved}"
         size = f"error {self.error.relative:.1e}" if self.error.relative else "the error"
         return f"{size} is {_times(excess.ratio)} {against}{_WHERE.get(excess.measure, '')}"
@@ -185,7 +191,8 @@ class _Pair:
             verdict = Verdict.NOISE if self.reordered else Verdict.IDENTICAL
             reason = "near-tied rows are in another order" if self.reordered else "bit for bit"
             return self._result(verdict, reason, relative_error=0.0, excess=0.0, max_error=0.0)
-        seen = [draw.outputs[self.name] for draw in draws if self.name in draw.outputs]
+        usable = (draw for draw in draws if draw.gain < margins.MAPPING_GAIN)
+        seen = [draw.outputs[self.name] for draw in usable if self.name in draw.outputs]
         found, wanted = name_of(self.got.array), name_of(self.expected.array)
         symptom: Symptom
         if self.expected.layout != self.got.layout:

@@ -43,6 +43,12 @@ RANK_VALUES = 16
 SMOOTH_DRAWS = tuple((draw, 1.0) for draw in range(0, 12, 2))
 JUMPING_DRAWS = ((0, 1.0), (1, 1.0), *((draw, 4.0) for draw in range(10)))
 
+# Then much larger ones, which only map where the near-ties are. Where no jump feeds another, an
+# integer may differ at those places alone.
+MAPPING_GAIN = 4 * THRESHOLD
+MAPPING_DRAWS = tuple((draw, MAPPING_GAIN) for draw in range(10, 16))
+MAPPED_POSITIONS = 1 << 16
+
 # Past this excess, more draws cannot change the verdict on a smooth output with this many values.
 HOPELESS_EXCESS = 64.0
 HOPELESS_VALUES = 64

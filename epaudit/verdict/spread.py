@@ -42,6 +42,7 @@ class Spread(Record, frozen=True, kw_only=True):
     cosine: float | None = None
     outsized: float = 0.0  # the largest relative error among values that are left out of the rest
     counts: dict[int, int] = field(default_factory=dict)  # of errors, by the exponent below them
+    positions: bytes = b""  # int64, of the stepwise values that differ, unless they are too many
     lanes: tuple[bytes, ...] = ()  # for each lane axis: float32 L2 norms of error and reference
 
     @property
@@ -158,6 +159,7 @@ class _Sums:
         self.scale = 2.0 ** math.floor(math.log2(min(largest, self.cut))) if extreme else 1.0
         self.nonfinite = self.differing = self.first_nonfinite = 0
         self.outsized = 0.0
+        self.positions: list[bytes] = []
 
     def of(self, reference: Array, target: Array) -> Spread:
         shape, axes = reference.shape, lane_axes(reference.shape)
@@ -173,6 +175,8 @@ class _Sums:
             reference_peak = max(reference_peak, float(a.max()), -float(a.min()))
             squares += [np.einsum("i,i", x, y) for x, y in ((error, error), (a, a), (b, b), (a, b))]
             counts += _exponents(error)
+            if not self.continuous and self.differing <= margins.MAPPED_POSITIONS:
+                self.positions.append((start + np.flatnonzero(error)).astype("<i8").tobytes())
             for axis, sums in zip(axes, lanes, strict=True):
                 for total, values in zip(sums, (error, a), strict=True):
                     total += _lane_squares(values.reshape(-1, row), shape, axis, start // row)
@@ -193,6 +197,9 @@ class _Sums:
             cosine=float(squares[3] / (reference_l2 * target_l2)) if has_angle else None,
             outsized=min(self.outsized, 1e300),
             counts={int(i) + LOWEST: int(counts[i]) for i in np.flatnonzero(counts) if i},
+            positions=b"".join(self.positions)
+            if self.differing <= margins.MAPPED_POSITIONS
+            else b"",
             lanes=tuple(np.sqrt(sums).astype(np.float32).tobytes() for sums in lanes),
         )
 
