@@ -11,6 +11,7 @@ import msgspec
 SCHEMA = 1
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
+Rounding = Literal[Precision, "fp16 sums"]  # what an envelope is drawn for
 Symptom = Literal["values", "shape", "dtype", "nonfinite", "crash", "hang", "error"]
 Outcome = Literal["cured", "same", "inconclusive"]
 Side = Literal["target", "reference", "unknown"]

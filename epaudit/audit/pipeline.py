@@ -117,7 +117,7 @@ class Auditor:
         for wave in filter(None, waves):
             self.bench.say(f"running {', '.join(run.target.label for run, _ in wave)}")
             jobs = [self.bench.start(self._run, run, opened, case) for run, opened in wave]
-            reduced = {r.setup.precision for r, _ in wave if r.setup.provider.nvidia} - {"fp32"}
+            reduced = {r.setup.rounding for r, _ in wave if r.setup.provider.nvidia} - {"fp32"}
             for precision in sorted(reduced) if reduced and self.machine().gpus else ():
                 self.judge.envelope.draws(case.samples[0].inputs, precision, 1)  # while CUDA loads
             finished = [job.result() for job in jobs]

@@ -106,9 +106,7 @@ class TargetRun:
     def run(self, case: Case) -> None:
         if self._session is None or self._skip:
             return
-        self.tally = Tally(
-            case, self.context.judge, self.setup.precision, self.context.keep_outputs
-        )
+        self.tally = Tally(case, self.context.judge, self.setup.rounding, self.context.keep_outputs)
         try:
             for self.failed_sample, sample in enumerate(case.samples):
                 self.tally.add(self.failed_sample, self._session.run(sample.inputs))

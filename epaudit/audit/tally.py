@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from epaudit.audit.case import Case
 from epaudit.explain.lab import Observation, judged
-from epaudit.records import OutputResult, Precision, SampleResult, Verdict, badness
+from epaudit.records import OutputResult, Rounding, SampleResult, Verdict, badness
 from epaudit.runtime.transport import read_values
 from epaudit.verdict.judge import Judge
 from epaudit.verdict.patterns import find_patterns
@@ -17,8 +17,8 @@ _DESCRIBED = 8  # outputs that get patterns and pictures
 
 
 class Tally:
-    def __init__(self, case: Case, judge: Judge, precision: Precision, keep_all: bool) -> None:
-        self.case, self.judge, self.precision, self.keep_all = case, judge, precision, keep_all
+    def __init__(self, case: Case, judge: Judge, rounding: Rounding, keep_all: bool) -> None:
+        self.case, self.judge, self.rounding, self.keep_all = case, judge, rounding, keep_all
         self.files: dict[int, Path] = {}
         self.samples: list[SampleResult] = []
         self.worst = Observation(Verdict.IDENTICAL)
@@ -28,7 +28,7 @@ class Tally:
     def add(self, number: int, got: Path, names: set[str] | None = None) -> None:
         """A sample may be added twice, when a target does not repeat itself."""
         sample = self.case.samples[number]
-        outputs = self.judge.judge(sample.inputs, sample.expected, got, self.precision)
+        outputs = self.judge.judge(sample.inputs, sample.expected, got, self.rounding)
         outputs = tuple(
             replace(o, sample=number) for o in outputs if names is None or o.name in names
         )
@@ -83,6 +83,6 @@ class Tally:
             return []
         problem = self.judge.envelope.problem or "every rounded run changed the output's shape"
         return [
-            f"no envelope could be built ({problem}), so a fixed tolerance for {self.precision} "
+            f"no envelope could be built ({problem}), so a fixed tolerance for {self.rounding} "
             "was used"
         ]

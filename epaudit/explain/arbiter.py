@@ -7,7 +7,7 @@ from pathlib import Path
 
 from epaudit.explain.culprit import Cut
 from epaudit.model.weights import weight_bytes
-from epaudit.records import Precision, Side, Verdict
+from epaudit.records import Rounding, Side, Verdict
 from epaudit.runtime.bench import Bench
 from epaudit.runtime.process import Failure, Process
 from epaudit.verdict.judge import worst_verdict
@@ -36,7 +36,7 @@ class Arbiter:
             [sys.executable, "-P", "-m", "epaudit.explain.evaluator"], variables
         )
 
-    def rule(self, cut: Cut, precision: Precision) -> Ruling:
+    def rule(self, cut: Cut, rounding: Rounding) -> Ruling:
         trial, seen = cut.trial, cut.observation
         if seen.symptom in ("crash", "hang"):
             return Ruling("target", f"a {seen.symptom} is never right")
@@ -61,13 +61,13 @@ class Arbiter:
                 "unknown", f"onnx.reference cannot run the culprit ({failure.message[:80]})"
             )
 
-        def agrees(got: Path | None, at: Precision) -> bool:
+        def agrees(got: Path | None, at: Rounding) -> bool:
             return (
                 got is not None
                 and worst_verdict(trial.judge.judge(trial.inputs, values, got, at)).clean
             )
 
-        reference, target = agrees(trial.expected, "fp32"), agrees(seen.got, precision)
+        reference, target = agrees(trial.expected, "fp32"), agrees(seen.got, rounding)
         if reference == target:
             return Ruling(
                 "unknown", f"onnx.reference agrees with {'both' if target else 'neither'}"

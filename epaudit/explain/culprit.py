@@ -13,6 +13,7 @@ from epaudit.model import graph
 from epaudit.model.cutting import Cutter
 from epaudit.model.proto import NodeProto
 from epaudit.model.signature import Slot, input_slots
+from epaudit.records import Verdict
 from epaudit.runtime import wire
 from epaudit.runtime.process import Failure
 from epaudit.runtime.setups import Setup
@@ -152,8 +153,9 @@ class Search:
             got = subject.expect(inputs)
         except Failure:
             return True  # they even break it
-        results = whole.judge.judge(whole.inputs, whole.expected, got, self.setup.precision)
-        return any(result.name in outputs and not result.verdict.clean for result in results)
+        results = whole.judge.judge(whole.inputs, whole.expected, got, self.setup.rounding)
+        spoiled = (Verdict.DIVERGED, self.fault.verdict)
+        return any(result.name in outputs and result.verdict in spoiled for result in results)
 
 
 def node_labels(cut: Cut) -> list[str]:

@@ -46,7 +46,7 @@ class Investigation:
                         self.cut = search.best
                     self._name_optimizers()
                     if search:
-                        self.ruling = arbiter.rule(self.cut, self.setup.precision)
+                        self.ruling = arbiter.rule(self.cut, self.setup.rounding)
         except OutOfTime:
             self.notes.append(
                 "the explanation ran out of time, so this is the best so far; raise "

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from epaudit.records import OutputResult, Precision, Symptom, Verdict, badness
+from epaudit.records import OutputResult, Rounding, Symptom, Verdict, badness
 from epaudit.runtime.bench import Bench
 from epaudit.runtime.process import Failure
 from epaudit.runtime.runner import Runner
@@ -92,10 +92,10 @@ class Lab:
         setup: Setup,
         *,
         model: Path | None = None,
-        precision: Precision | None = None,
+        rounding: Rounding | None = None,
         explained: bool = False,
     ) -> Observation:
-        """`model` runs in place of the trial's graph, and is judged at `precision`."""
+        """`model` runs in place of the trial's graph, and is judged at `rounding`."""
         self.probes += 1
         subject = trial.subject
         try:
@@ -109,7 +109,7 @@ class Lab:
                 got = session.run(trial.inputs)
         except Failure as failure:
             return failed(failure)
-        outputs = trial.judge.judge(trial.inputs, trial.expected, got, precision or setup.precision)
+        outputs = trial.judge.judge(trial.inputs, trial.expected, got, rounding or setup.rounding)
         return judged(outputs, got, session.log)
 
 

@@ -11,7 +11,7 @@ from epaudit.model.halving import widened
 from epaudit.model.proto import ModelProto, TensorProto
 from epaudit.model.values import FP16_MAX
 from epaudit.model.weights import pieces
-from epaudit.records import Cause
+from epaudit.records import Cause, Verdict
 from epaudit.runtime.setups import Setup
 
 _FP16_NORMAL = 2.0**-14  # below this, float16 loses its bits one by one
@@ -39,15 +39,17 @@ def converted_range(lab: Lab, trial: Trial, setup: Setup, fault: Observation) ->
     def observe(kept: list[Stray]) -> Observation:
         model = lab.bench.store.save(subject.in_fp16(set(_nodes_around(cutter, kept))))
         typed = setup if setup.converts else replace(setup, precision="fp32")
-        return lab.observe(trial, typed, model=model, precision="fp16")
+        return lab.observe(trial, typed, model=model, rounding=setup.rounding)
 
     # A provider's own fp16 mode cannot keep single nodes wide. The converted model stands in for
     # it, provided that it has the same fault.
     if not strays or not (setup.converts or observe([]).against(fault) == "same"):
         return None
-    if not observe(strays).verdict.clean:
+    best = observe(strays).verdict
+    if best.severity >= fault.verdict.severity or best is Verdict.SKIPPED:
         return None
-    needed = minimise(strays, lambda kept: observe(kept).verdict.clean)
+    enough = (Verdict.IDENTICAL, Verdict.NOISE, best)
+    needed = minimise(strays, lambda kept: observe(kept).verdict in enough)
     # An overflow travels on through the tensors after it. The one to name is where it starts.
     names = {stray.name for stray in strays}
     chain = cutter.upstream([needed[0].name], names.__contains__)
@@ -56,6 +58,9 @@ def converted_range(lab: Lab, trial: Trial, setup: Setup, fault: Observation) ->
     others = (
         f" ({len(needed) - 1} more: {', '.join(s.name for s in needed[1:4])})" if needed[1:] else ""
     )
+    if not best.clean:
+        summary = f"{needed[0]}{others}; with that kept in fp32, the model is still unstable"
+        return Cause(kind="range", summary=summary, fix="", tensor=needed[0].name)
     then = "" if setup.converts else ", and run that without the provider's fp16 option"
     return Cause(
         kind="range",

@@ -10,6 +10,7 @@ not. The number of bits and the gains are inputs, so one session serves every pr
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,20 +34,30 @@ def _splitter(bits: int) -> float:
     return 2.0 ** (24 - bits) + 1
 
 
+class Bits(NamedTuple):
+    """Significand bits that are kept. 24 leaves a float32 as it is."""
+
+    contraction: int  # on the inputs of sums of products, weights included
+    other: int  # on other values that depend on the inputs
+    constant: int  # on other constants that meet such values
+
+
 @dataclass(frozen=True)
 class Rounded:
     model: ModelProto
     contraction_splitter: str
     other_splitter: str
+    constant_splitter: str
     gains: tuple[str, ...]
 
-    def controls(self, contraction_bits: int, other_bits: int, draw: int, gain: float) -> Values:
+    def controls(self, bits: Bits, draw: int, gain: float) -> Values:
         """The extra inputs. Draw 0 rounds to nearest; draws 2n and 2n + 1 mirror each other."""
         chooser = random.Random(draw // 2)
         signs = [chooser.choice((-1, 1)) if draw > 1 else 1 for _ in self.gains]
         settings = {
-            self.contraction_splitter: _splitter(contraction_bits),
-            self.other_splitter: _splitter(other_bits),
+            self.contraction_splitter: _splitter(bits.contraction),
+            self.other_splitter: _splitter(bits.other),
+            self.constant_splitter: _splitter(bits.constant),
             **{n: gain * sign * (-1) ** draw for n, sign in zip(self.gains, signs, strict=True)},
         }
         return {name: np.array(value, np.float32) for name, value in settings.items()}
@@ -55,7 +66,9 @@ class Rounded:
 def rounded(model: ModelProto, dtypes: Mapping[str, str]) -> Rounded:
     rewrite = _Rewrite(model, dtypes)
     rewrite.scope(rewrite.build.model.graph)
-    return Rounded(rewrite.build.model, rewrite.contraction, rewrite.other, rewrite.gains)
+    return Rounded(
+        rewrite.build.model, rewrite.contraction, rewrite.other, rewrite.constant, rewrite.gains
+    )
 
 
 class _Rewrite:
@@ -64,7 +77,7 @@ class _Rewrite:
         main = self.build.model.graph
         self.varying = graph.dependents(main, graph.fed_names(main), through_shapes=False)
         self.dtypes = dtypes
-        self.contraction, self.other = self.build.input(), self.build.input()
+        self.contraction, self.other, self.constant = (self.build.input() for _ in range(3))
         self.gains = tuple(self.build.input() for _ in range(_GAINS))
         self.turn = 0
 
@@ -75,8 +88,9 @@ class _Rewrite:
             for inner in graph.subgraphs(node):
                 self.scope(inner)
             contraction = node.op_type in operators.CONTRACTIONS
+            meets_values = not self.varying.isdisjoint(node.input)
             for position, name in enumerate(node.input):
-                if self._rounds(node, position) and (contraction or name in self.varying):
+                if self._rounds(node, position) and (contraction or meets_values):
                     if (name, contraction) not in done:
                         done[name, contraction] = self._round(name, contraction)
                     node.input[position] = done[name, contraction]
@@ -99,8 +113,9 @@ class _Rewrite:
 
     def _round(self, name: str, contraction: bool) -> str:
         build, dtype = self.build, self.dtypes[name]
-        splitter = self.contraction if contraction else self.other
-        if dtype in _NARROW_BITS:
+        varies = name in self.varying
+        splitter = self.contraction if contraction else self.other if varies else self.constant
+        if dtype in _NARROW_BITS and (contraction or varies):
             splitter = build.op("Max", splitter, build.scalar(_splitter(_NARROW_BITS[dtype])))
         single = name if dtype == "float32" else build.cast(name, "float32")
         x = build.clip(single, _LARGEST_SPLIT)

@@ -44,6 +44,7 @@ class Provider:
     form: str = "Other / Unknown"  # its name in ONNX Runtime's issue form
     precisions: tuple[Precision, ...] = ("fp32",)
     converts: bool = False  # it has no fp16 switch, so the model is converted
+    narrow_sums: bool = False  # in fp16 it also accumulates in fp16
     hinted: bool = False  # a precision is only a request, so a run must show that it was met
     nvidia: bool = False
     libraries: tuple[str, ...] = ()
@@ -177,6 +178,7 @@ _KNOWN = (
         plugin="onnxruntime_ep_webgpu",
         precisions=("fp32", "fp16"),
         converts=True,
+        narrow_sums=True,
         switches=(("preferredLayout", "NCHW"),),
     ),
     Provider(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from epaudit.model.values import shape_text
-from epaudit.records import Precision
+from epaudit.records import Precision, Rounding
 from epaudit.runtime import providers
 from epaudit.runtime.environments import Environment
 from epaudit.runtime.providers import Offer, Options, Provider, Request, Variables
@@ -30,6 +30,14 @@ class Setup:
     @property
     def converts(self) -> bool:
         return self.precision == "fp16" and self.provider.converts
+
+    @property
+    def rounding(self) -> Rounding:
+        return (
+            "fp16 sums"
+            if self.precision == "fp16" and self.provider.narrow_sums
+            else self.precision
+        )
 
     @property
     def variables(self) -> Variables:

@@ -11,7 +11,7 @@ import msgspec
 from epaudit.errors import EpauditError
 from epaudit.files import replacing
 from epaudit.model.weights import Store
-from epaudit.records import Audit, Precision, Record
+from epaudit.records import Audit, Record, Rounding
 from epaudit.runtime import serving, wire
 from epaudit.verdict.excess import Draw
 
@@ -29,7 +29,7 @@ class RecordedSample(Record, frozen=True, kw_only=True):
     inputs: str
     reference: str
     targets: dict[str, str]
-    envelopes: dict[Precision, list[Draw]]
+    envelopes: dict[Rounding, list[Draw]]
 
 
 class Baseline(Record, frozen=True, kw_only=True):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from epaudit.audit.case import Case
 from epaudit.audit.pipeline import Auditor
-from epaudit.records import Audit, Precision, Verdict
+from epaudit.records import Audit, Rounding, Verdict
 from epaudit.upgrade.baseline import FORMAT, Baseline, RecordedSample, write_baseline
 
 
@@ -14,9 +14,9 @@ def save_baseline(path: Path, audit: Audit, auditor: Auditor, case: Case) -> Non
     options = auditor.options
     pairs = zip(auditor.runs, audit.results, strict=False)
     runs = {result.target: run for run, result in pairs if run.target.cache not in ("user", "warm")}
-    precisions: set[Precision] = {
+    roundings: set[Rounding] = {
         "fp32",
-        *(run.setup.precision for run in runs.values() if run.tally),
+        *(run.setup.rounding for run in runs.values() if run.tally),
     }
     files: dict[str, Path] = {}
 
@@ -36,15 +36,15 @@ def save_baseline(path: Path, audit: Audit, auditor: Auditor, case: Case) -> Non
                 own = f"{folder}/target{position}.values"
                 targets[label] = reference if same else packed(own, run.tally.files[number])
         envelope = auditor.judge.envelope
-        for precision in precisions:
-            envelope.draws(sample.inputs, precision, 1)
+        for rounding in roundings:
+            envelope.draws(sample.inputs, rounding, 1)
         samples.append(
             RecordedSample(
                 label=sample.label,
                 inputs=packed(f"{folder}/inputs.values", sample.inputs[0]),
                 reference=reference,
                 targets=targets,
-                envelopes={p: envelope.drawn[sample.inputs, p] for p in sorted(precisions)},
+                envelopes={p: envelope.drawn[sample.inputs, p] for p in sorted(roundings)},
             )
         )
     baseline = Baseline(

@@ -182,7 +182,7 @@ def _drift(
         for number, got in run.tally.files.items()
         if (name := baseline.samples[number].targets.get(before.target))
         for output in auditor.judge.judge(
-            run.tally.case.samples[number].inputs, files[name], got, run.setup.precision
+            run.tally.case.samples[number].inputs, files[name], got, run.setup.rounding
         )
     ]
     return worst_verdict(outputs) if outputs else None

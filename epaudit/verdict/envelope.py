@@ -9,7 +9,7 @@ from epaudit.model import graph, operators
 from epaudit.model.proto import NodeProto
 from epaudit.model.rounding import Rounded, rounded
 from epaudit.model.values import Values, is_float, type_name
-from epaudit.records import Precision
+from epaudit.records import Rounding
 from epaudit.runtime.process import Failure
 from epaudit.runtime.runner import Session
 from epaudit.runtime.subject import Inputs, Subject
@@ -19,7 +19,7 @@ from epaudit.verdict.excess import Draw
 from epaudit.verdict.spread import flatten, measure
 from epaudit.verdict.ties import untangle
 
-Key = tuple[tuple[Path, ...], Precision]
+Key = tuple[tuple[Path, ...], Rounding]
 
 
 class Envelope:
@@ -70,17 +70,17 @@ class Envelope:
         after = graph.dependents(self.subject.proto.graph, made, through_shapes=True)
         return all(after.isdisjoint(node.input) for node in self._jumps)
 
-    def draws(self, inputs: Inputs, precision: Precision, count: int) -> list[Draw]:
+    def draws(self, inputs: Inputs, rounding: Rounding, count: int) -> list[Draw]:
         """The first `count` draws; fewer when the schedule ends, or the graph does not run."""
         with self._lock:
-            drawn = self.drawn.setdefault((tuple(inputs), precision), [])
+            drawn = self.drawn.setdefault((tuple(inputs), rounding), [])
             try:
                 while not self.problem and len(drawn) < count:
                     schedule = margins.JUMPING_DRAWS if self.jumps else margins.SMOOTH_DRAWS
                     schedule += margins.MAPPING_DRAWS if self.jumps_once else ()
                     if len(drawn) >= len(schedule):
                         break
-                    drawn.append(self._draw(inputs, precision, *schedule[len(drawn)]))
+                    drawn.append(self._draw(inputs, rounding, *schedule[len(drawn)]))
             except Failure as failure:
                 self.problem = f"the rounded graph does not run: {failure.message}"
             return drawn[:count]
@@ -90,36 +90,36 @@ class Envelope:
             self._open[1].close()
             self._open = None
 
-    def _draw(self, inputs: Inputs, precision: Precision, draw: int, gain: float) -> Draw:
+    def _draw(self, inputs: Inputs, rounding: Rounding, draw: int, gain: float) -> Draw:
         # Against the same graph with no rounding, not against the reference: the added nodes can
         # keep ONNX Runtime from a mistake of its own, and that difference is no rounding.
         if self._base is None or self._base[0] != tuple(inputs):
             if self._base:
                 self._base[1].unlink()
-            self._base = tuple(inputs), self._run(inputs, precision, 0, 0.0)
+            self._base = tuple(inputs), self._run(inputs, rounding, 0, 0.0)
         try:
-            file = self._run(inputs, precision, draw, gain)
+            file = self._run(inputs, rounding, draw, gain)
         except Failure as failure:
             if failure.symptom != "error":
                 raise
             return Draw(gain=gain, outputs={})  # a rounded value was an index or a size
         base, moved = read_values(self._base[1]), read_values(file)
         file.unlink()
-        moved, _ = untangle(base, moved, tie_unit(precision), self.ranks)
+        moved, _ = untangle(base, moved, tie_unit(rounding), self.ranks)
         return Draw(
             gain=gain, outputs={n: measure(flatten(base[n]), flatten(moved[n])) for n in base}
         )
 
-    def _run(self, inputs: Inputs, precision: Precision, draw: int, gain: float) -> Path:
+    def _run(self, inputs: Inputs, rounding: Rounding, draw: int, gain: float) -> Path:
         subject = self.subject
         if self._open is None or not self._open[1].alive:
             assert subject.proto
             rewrite = rounded(subject.proto, subject.dtypes)
             self._open = rewrite, subject.reference.open(rewrite.model, lean=True)
         rewrite, session = self._open
-        controls: Values = rewrite.controls(*margins.BITS[precision], draw, gain)
+        controls: Values = rewrite.controls(margins.BITS[rounding], draw, gain)
         return session.run([*inputs, subject.bench.save(controls)])
 
 
-def tie_unit(precision: Precision) -> float:
-    return margins.THRESHOLD * 2.0 ** -margins.BITS[precision][1]
+def tie_unit(rounding: Rounding) -> float:
+    return margins.THRESHOLD * 2.0 ** -margins.BITS[rounding].other

@@ -12,7 +12,7 @@ import numpy as np
 from epaudit.model import operators
 from epaudit.model.rounding import APPROXIMATION
 from epaudit.model.values import FP16_TINY, Value, name_of
-from epaudit.records import Histogram, OutputResult, Precision, Symptom, Verdict
+from epaudit.records import Histogram, OutputResult, Rounding, Symptom, Verdict
 from epaudit.runtime.subject import Inputs, Subject
 from epaudit.runtime.transport import read_values
 from epaudit.verdict import margins, scores
@@ -39,18 +39,18 @@ class Judge:
         self.envelope, self.limits = Envelope(subject), limits or Limits()
 
     def judge(
-        self, inputs: Inputs, expected: Path, got: Path, precision: Precision
+        self, inputs: Inputs, expected: Path, got: Path, rounding: Rounding
     ) -> tuple[OutputResult, ...]:
         """Outputs are matched by name. The envelope is drawn only as far as it is needed."""
         reference, raw = read_values(expected), read_values(got)
-        ordered, _ = untangle(reference, raw, tie_unit(precision), self.envelope.ranks)
+        ordered, _ = untangle(reference, raw, tie_unit(rounding), self.envelope.ranks)
         results = []
         for name in list(reference):
             if name not in raw:
                 results.append(_missing(name))
                 continue
             reordered = ordered[name] is not raw.pop(name)
-            pair = _Pair(name, reference.pop(name), ordered.pop(name), precision, reordered)
+            pair = _Pair(name, reference.pop(name), ordered.pop(name), rounding, reordered)
             limit = self.limits.of(name)
             results.append(pair.by_limit(*limit) if limit else self._by_envelope(pair, inputs))
         return tuple(results)
@@ -61,7 +61,7 @@ class Judge:
             return result
         envelope, count = self.envelope, 0
         approximates = not envelope.operators.isdisjoint(operators.APPROXIMATED)
-        while len(draws := envelope.draws(inputs, pair.precision, count + 1)) > count:
+        while len(draws := envelope.draws(inputs, pair.rounding, count + 1)) > count:
             count += 1
             result = pair.by_draws(draws, "envelope", approximates, envelope.jumps_once)
             if result.verdict is not Verdict.DIVERGED or (
@@ -89,7 +89,7 @@ class _Pair:
     name: str
     expected_value: Value = field(repr=False)
     got_value: Value = field(repr=False)
-    precision: Precision
+    rounding: Rounding
     reordered: bool
 
     def __post_init__(self) -> None:
@@ -110,7 +110,11 @@ class _Pair:
         """Whether more draws of a smooth graph could still explain the error."""
         if result.excess is None:
             return draws >= 2
-        large = self.error.size >= margins.HOPELESS_VALUES
+        norms = [
+            (self.error.l2, self.error.peak),
+            (result.allowed_l2 or 0, result.allowed_max or 0),
+        ]
+        large = all(l2 >= peak * math.sqrt(margins.HOPELESS_VALUES) for l2, peak in norms)
         return result.excess > margins.HOPELESS_EXCESS ** (1 if large else 2)
 
     def by_limit(self, atol: float, rtol: float) -> OutputResult:
@@ -160,19 +164,21 @@ class _Pair:
         )
         if (relative is None or relative > margins.UNSTABLE) and not negligible:
             moved = "away from zero" if relative is None else f"by {relative:.0%}"
-            reason = f"rounding at {self.precision} alone moves it {moved}"
+            reason = f"rounding at {self.rounding} alone moves it {moved}"
             return self._measured(Verdict.UNSTABLE, reason, excess.ratio, **figures)
         reason = "near-tied rows are in another order" if self.reordered else "within rounding"
         return self._measured(Verdict.NOISE, reason, excess.ratio, **figures)
 
     def _floor(self, basis: str) -> Floor:
-        contraction, other = margins.BITS[self.precision]
+        contraction, other, _ = margins.BITS[self.rounding]
         dtype = name_of(self.expected.array)
         own = margins.OUTPUT_BITS.get(dtype, other)
         relative = 2.0 ** -min(own, other)
         if basis == "fallback":
-            relative = 2.0 ** -min(own, contraction) * margins.FALLBACK_ROUNDINGS[self.precision]
-        if self.precision == "fp16" or dtype == "float16":
+            bits = min(own, contraction)
+            count = margins.FALLBACK_ROUNDINGS_FP32 if bits == 20 else margins.FALLBACK_ROUNDINGS
+            relative = 2.0**-bits * count
+        if "fp16" in self.rounding or dtype == "float16":
             return Floor(relative, FP16_TINY)
         return Floor(relative, 0.0 if dtype == "float64" else _SMALLEST_NORMAL)
 
@@ -208,7 +214,7 @@ class _Pair:
             return None
         return self._result(
             Verdict.UNSTABLE if moves else Verdict.DIVERGED,
-            f"{reason}; rounding at {self.precision} can do that" if moves else reason,
+            f"{reason}; rounding at {self.rounding} can do that" if moves else reason,
             relative_error=None,
             excess=None,
             symptom=symptom,

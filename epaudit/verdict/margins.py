@@ -1,6 +1,7 @@
 """The constants that a verdict depends on. scripts/calibrate.py measures their effect."""
 
-from epaudit.records import Precision
+from epaudit.model.rounding import Bits
+from epaudit.records import Rounding
 
 # An error up to this many times the envelope is noise. Healthy runs stay near 1.
 THRESHOLD = 8.0
@@ -8,20 +9,22 @@ THRESHOLD = 8.0
 # Explained by rounding or not, a relative L2 error above this is too large to vouch for.
 UNSTABLE = 0.05
 
-# Significand bits kept on the inputs of contractions, and elsewhere. fp32 keeps four fewer than
-# it has, since one rounding of each input stands in for the rounding of every partial sum.
-BITS: dict[Precision, tuple[int, int]] = {
-    "fp32": (20, 20),
-    "tf32": (11, 20),
-    "fp16": (11, 11),
-    "bf16": (8, 8),
+# fp32 keeps four bits fewer than it has, since one rounding of each input stands in for the
+# rounding of every partial sum. Where the sums themselves are in fp16, two bits do the same: on
+# WebGPU, the error of a MatMul over 1,024 terms is 17 times that of its rounded inputs.
+BITS: dict[Rounding, Bits] = {
+    "fp32": Bits(20, 20, 24),
+    "tf32": Bits(11, 20, 24),
+    "fp16": Bits(11, 11, 11),
+    "fp16 sums": Bits(9, 11, 11),
+    "bf16": Bits(8, 8, 8),
 }
 
 # An output cannot be more exact than its own type.
 OUTPUT_BITS = {"float16": 11, "bfloat16": 8}
 
 # Without an envelope, this many roundings at the target's precision stand in for it.
-FALLBACK_ROUNDINGS: dict[Precision, float] = {"fp32": 16, "tf32": 4, "fp16": 4, "bf16": 4}
+FALLBACK_ROUNDINGS_FP32, FALLBACK_ROUNDINGS = 16, 4
 
 # A column or channel is judged apart once it has this many values, so that an error in class ids
 # cannot hide behind box coordinates. It is never held to less than this share of the average one.
@@ -49,6 +52,7 @@ MAPPING_GAIN = 4 * THRESHOLD
 MAPPING_DRAWS = tuple((draw, MAPPING_GAIN) for draw in range(10, 16))
 MAPPED_POSITIONS = 1 << 16
 
-# Past this excess, more draws cannot change the verdict on a smooth output with this many values.
+# Past this excess, more draws cannot change the verdict on a smooth output, provided that error
+# and envelope are each spread over this many values. If not, it takes the square of it.
 HOPELESS_EXCESS = 64.0
-HOPELESS_VALUES = 64
+HOPELESS_VALUES = 16
