@@ -15,6 +15,17 @@ _RULES = (
     *("MatMul_BatchNormalization_Fusion", "LabelEncoderFusion", "ClipQuantRewrite"),
     "ReluQuantRewrite",
 )
+# For when the log names nothing: before 1.17, and after a crash inside the pass itself.
+_PASSES = (
+    *("ConstantFolding", "CommonSubexpressionElimination", "ConstantSharing", "MatMulAddFusion"),
+    *("ReshapeFusion", "TransposeOptimizer", "DoubleQDQPairsRemover", "QDQPropagationTransformer"),
+    *("QDQSelectorActionTransformer", "GemmActivationFusion", "MatMulIntegerToFloatFusion"),
+    *("DynamicQuantizeMatMulFusion", "ConvActivationFusion", "GeluFusion", "LayerNormFusion"),
+    *("SimplifiedLayerNormFusion", "AttentionFusion", "EmbedLayerNormFusion", "BiasGeluFusion"),
+    *("GatherToSplitFusion", "GatherToSliceFusion", "MatmulTransposeFusion", "SkipLayerNormFusion"),
+    *("FastGeluFusion", "QuickGeluFusion", "BiasSoftmaxFusion", "MatMulScaleFusion"),
+    *("NchwcTransformer", "NhwcTransformer", "ConvAddActivationFusion"),
+)
 _ROUNDS = 6  # with one fusion off, another may take the same nodes
 
 
@@ -32,7 +43,8 @@ def guilty_optimizers(lab: Lab, trial: Trial, setup: Setup) -> tuple[str, ...]:
             # A whole pass is only tried once its known rules have not been enough.
             rules_are_off = _RULES[0] in disabled
             active = [*_RULES, *(n for n in active if rules_are_off or "RuleBased" not in n)]
-        if not (fresh := [name for name in active if name not in disabled]):
+        fresh = [name for name in active if name not in disabled]
+        if not (fresh := fresh or [name for name in (*_RULES, *_PASSES) if name not in disabled]):
             break
         disabled += fresh
     return ()

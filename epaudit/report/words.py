@@ -7,7 +7,7 @@ from epaudit.model.values import shape_text
 from epaudit.records import Audit, Culprit, OutputResult, TargetResult, Verdict, badness
 
 _NAMED_NODES = 20
-_LATENCY_CHANGE = 1.2  # below this factor, a few timed runs cannot tell
+_LATENCY_CHANGE = 1.3  # below this factor, a few timed runs cannot tell
 
 
 class Table(NamedTuple):

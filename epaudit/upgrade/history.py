@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from epaudit.audit.conclusion import joined
 from epaudit.records import Change, History, TargetResult, Verdict
 
@@ -21,50 +23,34 @@ _WORDS: dict[Change, str] = {
 
 def history_of(now: TargetResult, before: TargetResult | None, drift: Verdict | None) -> History:
     """`drift` judges the target's outputs against its own recorded ones, where both exist."""
-    recorded = before.verdict if before else Verdict.SKIPPED
+    if now.target == REFERENCE:  # which, when it was recorded, agreed with itself
+        before = replace(now, verdict=Verdict.IDENTICAL, cost=None)
     change = _change(now, before, drift)
     is_fix = change == "fixed" and not now.verdict.clean
     return History(
         change=change,
-        recorded=recorded,
-        summary="changed, and the recorded outputs were the wrong ones"
-        if is_fix
-        else _WORDS[change],
+        recorded=before.verdict if before else Verdict.SKIPPED,
+        summary="changed, and the recorded ones were wrong" if is_fix else _WORDS[change],
         placement=before.placement if before else None,
         latency_ms=before.cost.latency_ms if before and before.cost else None,
     )
 
 
 def _change(now: TargetResult, before: TargetResult | None, drift: Verdict | None) -> Change:
-    if (
-        now.culprit
-        and now.culprit.wrong_side == "reference"
-        and (before is None or before.verdict.clean)
-    ):
-        return "fixed"
     if before is None or before.verdict is Verdict.SKIPPED:
-        return (
-            "changed"
-            if now.target == REFERENCE
-            else "none"
-            if now.verdict is Verdict.SKIPPED
-            else "gained"
-        )
+        return "none" if now.verdict is Verdict.SKIPPED else "gained"
     if now.verdict is Verdict.SKIPPED:
         return "lost"
+    if now.verdict.needs_explaining and before.verdict.clean:
+        side = now.culprit.wrong_side if now.culprit else "unknown"
+        if side == "target" or now.verdict is Verdict.FAILED:
+            return "regression"
+        return "fixed" if now.cause and now.cause.kind == "reference" else "changed"
     if now.verdict.needs_explaining:
-        if before.verdict.clean:
-            is_shown = now.verdict is Verdict.FAILED or (
-                now.culprit and now.culprit.wrong_side == "target"
-            )
-            return "regression" if is_shown else "changed"
         same_failure = now.verdict is before.verdict and now.symptom == before.symptom
         return "known" if same_failure and (drift is None or not drift.fault) else "changed"
-    if (
-        now.placement
-        and before.placement
-        and now.placement.share < _SHARE_LOST * before.placement.share
-    ):
+    ours, theirs = now.placement, before.placement
+    if ours and theirs and ours.share < _SHARE_LOST * theirs.share:
         return "lost"
     if not before.verdict.clean:
         return "fixed"

@@ -21,6 +21,8 @@ from epaudit.verdict.ties import untangle
 
 Key = tuple[tuple[Path, ...], Rounding]
 
+_SLOW_SECONDS = 5
+
 
 class Envelope:
     def __init__(self, subject: Subject) -> None:
@@ -117,6 +119,11 @@ class Envelope:
             rewrite = rounded(subject.proto, subject.dtypes)
             self._open = rewrite, subject.reference.open(rewrite.model, lean=True)
         rewrite, session = self._open
+        if session.run_seconds > _SLOW_SECONDS:
+            subject.bench.say(
+                f"  rounded run at {rounding}; each takes {session.run_seconds:.0f} s, and "
+                "smaller inputs would be quicker"
+            )
         controls: Values = rewrite.controls(margins.BITS[rounding], draw, gain)
         return session.run([*inputs, subject.bench.save(controls)])
 

@@ -19,7 +19,7 @@ def looks_like_scores(name: str, array: Array) -> bool:
         return False
     if re.search("logit|score|prob|softmax|class", name.lower()):
         return True
-    if re.search("box|embed|hidden|feature|state", name.lower()):
+    if re.search("box|embed|hidden|feature|state|pool|wav|audio", name.lower()):
         return False
     first = array.reshape(-1, array.shape[-1])[0].astype(np.float64)
     is_distribution = first.min() >= 0 and abs(first.sum() - 1) < 1e-2

@@ -18,6 +18,7 @@ PLANS: tuple[Plan, ...] = (
     {**_USUAL, "sequence": 512, "side": 256, "audio": 512},
     {**_USUAL, "batch": 1, "sequence": 32, "side": 640, "past": 0},
     {**_USUAL, "batch": 1, "sequence": 8, "side": 64, "depth": 64},
+    {**_USUAL, "batch": 1, "sequence": 3000, "side": 384},  # 30 s of spectrogram frames
 )
 _UNKNOWN_RANK = (4, 16)
 _MEANINGS = {
