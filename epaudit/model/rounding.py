@@ -40,14 +40,13 @@ class Bits(NamedTuple):
     contraction: int  # on the inputs of sums of products, weights included
     other: int  # on other values that depend on the inputs
     constant: int  # on other constants that meet such values
+    total: int = 24  # on the results of sums of products, where the sums themselves are narrow
 
 
 @dataclass(frozen=True)
 class Rounded:
     model: ModelProto
-    contraction_splitter: str
-    other_splitter: str
-    constant_splitter: str
+    splitters: tuple[str, ...]  # the inputs that stand for the fields of Bits
     gains: tuple[str, ...]
 
     def controls(self, bits: Bits, draw: int, gain: float) -> Values:
@@ -55,29 +54,28 @@ class Rounded:
         chooser = random.Random(draw // 2)
         signs = [chooser.choice((-1, 1)) if draw > 1 else 1 for _ in self.gains]
         settings = {
-            self.contraction_splitter: _splitter(bits.contraction),
-            self.other_splitter: _splitter(bits.other),
-            self.constant_splitter: _splitter(bits.constant),
+            **dict(zip(self.splitters, map(_splitter, bits), strict=True)),
             **{n: gain * sign * (-1) ** draw for n, sign in zip(self.gains, signs, strict=True)},
         }
         return {name: np.array(value, np.float32) for name, value in settings.items()}
 
 
-def rounded(model: ModelProto, dtypes: Mapping[str, str]) -> Rounded:
-    rewrite = _Rewrite(model, dtypes)
+def rounded(model: ModelProto, dtypes: Mapping[str, str], totals: bool) -> Rounded:
+    """`totals` adds the nodes that `Bits.total` needs."""
+    rewrite = _Rewrite(model, dtypes, totals)
     rewrite.scope(rewrite.build.model.graph)
-    return Rounded(
-        rewrite.build.model, rewrite.contraction, rewrite.other, rewrite.constant, rewrite.gains
-    )
+    return Rounded(rewrite.build.model, rewrite.splitters, rewrite.gains)
 
 
 class _Rewrite:
-    def __init__(self, model: ModelProto, dtypes: Mapping[str, str]) -> None:
+    def __init__(self, model: ModelProto, dtypes: Mapping[str, str], totals: bool) -> None:
         self.build = Builder(model, "rounded")
         main = self.build.model.graph
         self.varying = graph.dependents(main, graph.fed_names(main), through_shapes=False)
         self.dtypes = dtypes
-        self.contraction, self.other, self.constant = (self.build.input() for _ in range(3))
+        self.totals = totals
+        self.splitters = tuple(self.build.input() for _ in Bits._fields)
+        self.contraction, self.other, self.constant, self.total = self.splitters
         self.gains = tuple(self.build.input() for _ in range(_GAINS))
         self.turn = 0
 
@@ -95,7 +93,12 @@ class _Rewrite:
                         done[name, contraction] = self._round(name, contraction)
                     node.input[position] = done[name, contraction]
             self.build.nodes.append(node)
-            if node.op_type in operators.APPROXIMATED:
+            if contraction and self.totals and self.dtypes.get(node.output[0]) == "float32":
+                result, node.output[0] = node.output[0], self.build.fresh()
+                self.build.op(
+                    "Add", node.output[0], self._error(node.output[0], self.total), output=result
+                )
+            elif node.op_type in operators.APPROXIMATED:
                 self._nudge(node)
         graph.set_nodes(scope, self.build.nodes)
         self.build.nodes = outer
@@ -118,14 +121,18 @@ class _Rewrite:
         if dtype in _NARROW_BITS and (contraction or varies):
             splitter = build.op("Max", splitter, build.scalar(_splitter(_NARROW_BITS[dtype])))
         single = name if dtype == "float32" else build.cast(name, "float32")
-        x = build.clip(single, _LARGEST_SPLIT)
-        scaled = build.op("Mul", x, splitter)
-        nearest = build.op("Sub", scaled, build.op("Sub", scaled, x))
-        error = build.op("Mul", build.op("Sub", nearest, x), self._gain())
+        error = self._error(single, splitter)
         if dtype == "float64":
             return build.op("Add", name, build.cast(error, dtype))
         moved = build.op("Add", single, error)
         return moved if dtype == "float32" else build.cast(moved, dtype)
+
+    def _error(self, name: str, splitter: str) -> str:
+        build = self.build
+        x = build.clip(name, _LARGEST_SPLIT)
+        scaled = build.op("Mul", x, splitter)
+        nearest = build.op("Sub", scaled, build.op("Sub", scaled, x))
+        return build.op("Mul", build.op("Sub", nearest, x), self._gain())
 
     def _nudge(self, node: NodeProto) -> None:
         build, result = self.build, node.output[0]

@@ -31,7 +31,7 @@ class Envelope:
         self.problem = "" if subject.proto else "a .ort model cannot be edited"
         nodes = graph.all_nodes(subject.proto.graph) if subject.proto else ()
         self.operators = {node.op_type for node in nodes}
-        self._open: tuple[Rounded, Session] | None = None
+        self._open: dict[bool, tuple[Rounded, Session]] = {}
         self._base: tuple[tuple[Path, ...], Path] | None = None
         self._lock = threading.Lock()
 
@@ -88,9 +88,8 @@ class Envelope:
             return drawn[:count]
 
     def close(self) -> None:
-        if self._open:
-            self._open[1].close()
-            self._open = None
+        while self._open:
+            self._open.popitem()[1][1].close()
 
     def _draw(self, inputs: Inputs, rounding: Rounding, draw: int, gain: float) -> Draw:
         # Against the same graph with no rounding, not against the reference: the added nodes can
@@ -113,12 +112,12 @@ class Envelope:
         )
 
     def _run(self, inputs: Inputs, rounding: Rounding, draw: int, gain: float) -> Path:
-        subject = self.subject
-        if self._open is None or not self._open[1].alive:
+        subject, totals = self.subject, margins.BITS[rounding].total < 24
+        if totals not in self._open or not self._open[totals][1].alive:
             assert subject.proto
-            rewrite = rounded(subject.proto, subject.dtypes)
-            self._open = rewrite, subject.reference.open(rewrite.model, lean=True)
-        rewrite, session = self._open
+            rewrite = rounded(subject.proto, subject.dtypes, totals)
+            self._open[totals] = rewrite, subject.reference.open(rewrite.model, lean=True)
+        rewrite, session = self._open[totals]
         if session.run_seconds > _SLOW_SECONDS:
             subject.bench.say(
                 f"  rounded run at {rounding}; each takes {session.run_seconds:.0f} s, and "

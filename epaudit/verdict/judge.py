@@ -170,7 +170,7 @@ class _Pair:
         return self._measured(Verdict.NOISE, reason, excess.ratio, **figures)
 
     def _floor(self, basis: str) -> Floor:
-        contraction, other, _ = margins.BITS[self.rounding]
+        contraction, other, *_ = margins.BITS[self.rounding]
         dtype = name_of(self.expected.array)
         own = margins.OUTPUT_BITS.get(dtype, other)
         relative = 2.0 ** -min(own, other)

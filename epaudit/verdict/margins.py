@@ -10,13 +10,13 @@ THRESHOLD = 8.0
 UNSTABLE = 0.05
 
 # fp32 keeps four bits fewer than it has, since one rounding of each input stands in for the
-# rounding of every partial sum. Where the sums themselves are in fp16, two bits do the same: on
-# WebGPU, the error of a MatMul over 1,024 terms is 17 times that of its rounded inputs.
+# rounding of every partial sum. Where the sums themselves are in fp16, their totals lose three
+# bits: on WebGPU, a MatMul over 256 terms has ten times the error of one rounding.
 BITS: dict[Rounding, Bits] = {
     "fp32": Bits(20, 20, 24),
     "tf32": Bits(11, 20, 24),
     "fp16": Bits(11, 11, 11),
-    "fp16 sums": Bits(9, 11, 11),
+    "fp16 sums": Bits(11, 11, 11, total=8),
     "bf16": Bits(8, 8, 8),
 }
 
