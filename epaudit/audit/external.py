@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from epaudit.audit.case import Case
-from epaudit.audit.running import Context
+from epaudit.audit.context import Context
 from epaudit.audit.tally import Tally
 from epaudit.errors import EpauditError
 from epaudit.model.inputs import images

@@ -13,12 +13,13 @@ from msgspec.structs import replace as changed
 
 from epaudit.audit import conclusion
 from epaudit.audit.case import Case, sample_case
+from epaudit.audit.context import Context
 from epaudit.audit.distances import distances
 from epaudit.audit.explaining import Explainer
 from epaudit.audit.external import judge_external
 from epaudit.audit.options import Options
 from epaudit.audit.refusals import unloadable
-from epaudit.audit.running import Context, TargetRun
+from epaudit.audit.running import TargetRun
 from epaudit.audit.targets import Planner, Target, parse_precision
 from epaudit.errors import EpauditError
 from epaudit.explain.investigation import Investigation
@@ -178,7 +179,7 @@ class Auditor:
             samples=len(case.samples),
             results=tuple(results),
             exit_code=code,
-            conclusion=words,
+            conclusion=words + " Mind the warning." * bool(case.warnings and not code),
             command=self.options.command,
             notes=(*self._model_notes(), *self.notes),
             warnings=tuple(case.warnings),

@@ -1,46 +1,18 @@
 """Runs one target over a case, proves where it ran, and turns whatever happens into a result."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-
 from epaudit.audit.case import Case
+from epaudit.audit.context import Context, Skip
+from epaudit.audit.engines import Engines
 from epaudit.audit.tally import Tally
 from epaudit.audit.targets import Target
 from epaudit.explain.lab import Observation, failed
-from epaudit.records import CacheUse, Cost, Fingerprint, Placement, Runtime, TargetResult, Verdict
-from epaudit.runtime import caches, providers
-from epaudit.runtime.bench import Bench
-from epaudit.runtime.environments import Environment
+from epaudit.records import Cost, Placement, Runtime, TargetResult, Verdict
+from epaudit.runtime import providers
 from epaudit.runtime.probe import start_failure, try_provider
 from epaudit.runtime.process import Failure
 from epaudit.runtime.runner import Runner, Session
-from epaudit.runtime.subject import Subject
 from epaudit.system import rules
 from epaudit.system.gpus import Graphics, gpu_memory_freed
-from epaudit.verdict.judge import Judge
-
-
-@dataclass(frozen=True)
-class Context:
-    """What all the targets of an audit share. The callables wait for work in other threads."""
-
-    bench: Bench
-    name: str
-    subject: Subject
-    judge: Judge
-    machine: Callable[[], Fingerprint]
-    identity: Callable[[], object]  # of the graph, for cache keys
-    keep_outputs: bool
-    pictures: bool
-    cannot_start: dict[tuple[Environment, str], Failure] = field(default_factory=dict)
-
-
-class Skip(Exception):
-    """The target cannot be checked, for a reason that needs no diagnosis."""
-
-    def __init__(self, reason: str, fix: str) -> None:
-        self.reason, self.fix = reason, fix
 
 
 class TargetRun:
@@ -56,10 +28,7 @@ class TargetRun:
         self._skip: Skip | None = None
         self._session: Session | None = None
         self._placement: Placement | None = None
-        self._own_cache: caches.OwnCache | None = None
-        self._before: caches.Snapshot = {}
-        self._cache_used = self._cache_read = False
-        self._build_seconds = 0.0
+        self._engines = Engines(context, target, self.runner)
 
     @property
     def observation(self) -> Observation:
@@ -74,7 +43,7 @@ class TargetRun:
     @property
     def deserves_retry(self) -> bool:
         """Neither a neighbour's memory nor a damaged cache of ours may be blamed on the target."""
-        from_cache = bool(self._own_cache and self._before) and self.observation.verdict.fault
+        from_cache = self._engines.had_our_own and self.observation.verdict.fault
         return from_cache or bool(self.failure and self.failure.out_of_memory)
 
     def open(self, case: Case | None) -> None:
@@ -87,11 +56,10 @@ class TargetRun:
             return
         try:
             self._check_precision()
-            if self._wants_own_cache():
-                self._use_own_cache([subject.dynamic_shapes(inputs) for inputs in samples])
-            self._before = self._snapshot()
+            self.setup = self._engines.prepare(
+                [subject.dynamic_shapes(inputs) for inputs in samples]
+            )
             self._session = subject.open(self.runner, self.setup, samples)
-            self._build_seconds = self._session.build_seconds
             self._placement = self._session.placement(subject.nodes)
             if not self._placement.share:
                 if self.setup.options:  # some providers refuse a value by taking nothing
@@ -112,9 +80,6 @@ class TargetRun:
                 self.tally.add(self.failed_sample, self._session.run(sample.inputs))
         except Failure as failure:
             self._fail(failure)
-        after = self._snapshot()
-        self._cache_used = bool(self._before) and after == self._before
-        self._cache_read = self._cache_used or not self._before.items() <= after.items()
 
     def finish(self) -> TargetResult:
         """Times the target, so nothing else should be running."""
@@ -133,7 +98,7 @@ class TargetRun:
         runtime, host_memory = self.runner.usage()
         gpu_memory = self.close()
         cost = Cost(
-            build_seconds=self._build_seconds,
+            build_seconds=self._session.build_seconds if self._session else 0.0,
             latency_ms=latency,
             host_memory=host_memory,
             gpu_memory=gpu_memory,
@@ -149,8 +114,7 @@ class TargetRun:
             self.runner.stop()
         elif self._session:
             self._session.close()
-        if self._own_cache:
-            self._own_cache.finish(keep=not verdict.fault and bool(self.tally and self._snapshot()))
+        self._engines.finish(keep=self.tally is not None and not verdict.fault)
         return gpu_memory
 
     def _check_precision(self) -> None:
@@ -177,35 +141,6 @@ class TargetRun:
                 f"use {setup.provider.key}:{real} here",
             )
 
-    def _wants_own_cache(self) -> bool:
-        if self.target.cache != "own" or any("cache" in key for key in self.setup.options):
-            return False
-        return not self._cannot_read_caches()
-
-    def _cannot_read_caches(self) -> bool:
-        on_cpu = providers.openvino_device(self.setup.options) == "CPU"
-        return self.setup.provider.key == "openvino" and on_cpu and self.runner.offer.lacks_ir
-
-    def _use_own_cache(self, shapes: object) -> None:
-        self.runner.preload(self.setup)  # so that the versions of its libraries are known
-        setup, machine = self.setup, self.context.machine()
-        settings = setup.settings(self.runner.offer)
-        facts = [
-            self.context.identity(),
-            settings,
-            setup.variables,
-            shapes,
-            self.runner.usage()[0],
-            machine,
-        ]
-        with suppress(OSError):  # without a cache, it is only slower
-            own = caches.OwnCache(facts, f"{self.target.label} of {self.context.name}")
-            self._own_cache, self.setup = own, replace(setup, cache=own.folder)
-
-    def _snapshot(self) -> caches.Snapshot:
-        cache = self.setup.cache
-        return caches.snapshot(cache, self.setup.provider.cache_suffix) if cache else {}
-
     def _fail(self, failure: Failure) -> None:
         """An error on this model is a fault only if the provider runs anything at all."""
         self.failure = failure
@@ -224,22 +159,10 @@ class TargetRun:
     def _result(self, runtime: Runtime, cost: Cost | None, repeatable: bool | None) -> TargetResult:
         setup, tally, failure, skip = self.setup, self.tally, self.failure, self._skip
         verdict, fix, notes = self.observation.verdict, "", self._notes(repeatable)
-        cache = None
-        if tally and not failure and self.target.cache != "none" and setup.cache:
-            cache = CacheUse(kind=self.target.cache, used=self._cache_used)
-            if self._cache_read and not cache.used:
-                why = "; this wheel lacks OpenVINO's IR frontend, so it never reads one"
-                notes.append(
-                    "the cache was not used: the provider replaced its engine with a new "
-                    f"build{why * self._cannot_read_caches()}"
-                )
-            elif cache.kind != "own" and not cache.used and verdict.clean:
-                reason = (
-                    "the cache was not used: it holds no engine for this model and these options"
-                )
-                skip = Skip(
-                    reason, "give the precision and -O options that the cache was built with"
-                )
+        ran = tally is not None and not failure
+        if ran:
+            notes += self._engines.notes()
+            skip = self._engines.unchecked() if verdict.clean else None
         if skip:
             verdict, reason, fix = Verdict.SKIPPED, skip.reason, skip.fix
         elif failure and failure.stage == "start":
@@ -248,11 +171,9 @@ class TargetRun:
             reason, fix = rules.why_not_started(facts, failure.message)
         elif failure:
             doing = "running" if failure.stage == "run" else "loading"
-            reason = (
-                f"{'raised' if failure.symptom == 'error' else failure.message} while {doing} "
-                "the model"
-            )
-            reason += f": {failure.message}" if failure.symptom == "error" else ""
+            reason = f"{failure.message} while {doing} the model"
+            if failure.symptom == "error":
+                reason = f"raised while {doing} the model: {failure.message}"
             fix = "raise --timeout, if it is only slow" if failure.symptom == "hang" else ""
         else:
             assert tally
@@ -276,7 +197,7 @@ class TargetRun:
             placement=self._placement,
             cost=cost,
             repeatable=repeatable,
-            cache=cache,
+            cache=self._engines.use() if ran else None,
             samples=tuple(tally.samples) if tally and len(tally.case.samples) > 1 else (),
             notes=tuple(notes),
         )

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, ParamSpec, Self, TypeVar
 
@@ -32,6 +32,7 @@ class Bench:
         self.timeout, self.custom_ops = timeout, list(custom_ops)
         self.say: Progress = say or (lambda message: None)
         self.store = Store(Path(tempfile.mkdtemp(prefix="epaudit-")).absolute())
+        self.at_end = ExitStack()  # for what lies outside the temporary folder
         self._threads = ThreadPoolExecutor(32)
         self._processes: list[Process] = []
         self._lock = threading.Lock()
@@ -49,6 +50,7 @@ class Bench:
                     process.kill()
             self._threads.shutdown(cancel_futures=True)
         finally:
+            self.at_end.close()
             shutil.rmtree(self.store.folder, ignore_errors=True)
         if isinstance(error, OSError) and error.errno in serving.DISK_FULL:
             raise EpauditError(

@@ -70,7 +70,11 @@ class OwnCache:
             with suppress(OSError):  # another audit got there first
                 self.folder.rename(self._final)
             _prune(self._final.parent)
-        if not keep or self.folder != self._final:
+        elif not keep:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def drop_unfinished(self) -> None:
+        if self.folder != self._final:
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
