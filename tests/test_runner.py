@@ -72,7 +72,12 @@ def test_the_share_of_nodes_is_shown(layers, standin):
 
 
 @pytest.mark.parametrize(
-    ("fault", "verdict"), [("jitters", "noise"), ("is wrong later", "diverged")]
+    ("fault", "verdict"),
+    [
+        ("jitters", "noise"),
+        ("is wrong later", "diverged"),
+        ("jitters, and is wrong once", "diverged"),
+    ],
 )
 def test_a_target_that_does_not_repeat_itself_is_judged_by_its_worst_run(
     layers, standin, fault, verdict

@@ -86,11 +86,11 @@ class TargetRun:
         latency = repeatable = None
         if self._session and self.tally and not self.failure:
             try:
-                seconds, other = self._session.repeat(
+                seconds, others = self._session.repeat(
                     self.tally.case.samples[0].inputs, self.tally.files[0]
                 )
-                latency, repeatable = 1000 * seconds, other is None
-                if other:
+                latency, repeatable = 1000 * seconds, not others
+                for other in others:
                     self.tally.add(0, other)
             except Failure as failure:
                 self.failed_sample = 0

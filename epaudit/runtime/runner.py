@@ -113,6 +113,8 @@ class Runner:
             "severity": 0 if placed and not recorded else 1 if explained else 2,
             "config": {
                 "session.force_spinning_stop": "1",  # an idle worker must not slow the others
+                # Unoptimised runs are never timed, and share the processors with the targets.
+                "session.intra_op.allow_spinning": str(int(setup.level != "off")),
                 "session.load_model_format": "ORT" if is_ort else "ONNX",
                 "session.record_ep_graph_assignment_info": str(int(recorded)),
                 "session.disable_prepacking": str(int(lean)),
@@ -215,12 +217,13 @@ class Session:
         self.run_seconds = self._ask("run", inputs=inputs, output=output)["seconds"]
         return output
 
-    def repeat(self, inputs: Sequence[Path], first: Path) -> tuple[float, Path | None]:
-        """The median seconds of warm runs, and the outputs of one that was not `first` again."""
-        output = self._bench.store.new_path(".values")
-        bounds = {"runs": _TIMED_RUNS, "seconds": _TIMED_SECONDS}
-        reply = self._ask("repeat", inputs=inputs, first=first, output=output, **bounds)
-        return statistics.median(reply["times"]), None if reply["same"] else output
+    def repeat(self, inputs: Sequence[Path], first: Path) -> tuple[float, list[Path]]:
+        """The median seconds of warm runs, and the outputs of each that was not `first` again."""
+        files = [self._bench.store.new_path(".values") for _ in range(_TIMED_RUNS)]
+        times = self._ask(
+            "repeat", inputs=inputs, first=first, outputs=files, seconds=_TIMED_SECONDS
+        )["times"]
+        return statistics.median(times), [file for file in files if file.exists()]
 
     def peaks(self, inputs: Sequence[Path]) -> dict[str, float]:
         return dict(self._ask("peaks", inputs=inputs))

@@ -117,20 +117,20 @@ class Worker:
         return {"seconds": seconds}
 
     def repeat(
-        self, key: int, inputs: list[str], first: str, output: str, runs: int, seconds: float
+        self, key: int, inputs: list[str], first: str, outputs: list[str], seconds: float
     ) -> Reply:
-        """Time up to `runs` more runs. The last that differs from `first` goes to `output`."""
+        """Time one run for each of `outputs`, and write there if it differs from `first`."""
         feed, earlier = self._feed(key, inputs), wire.read(Path(first))
         times: list[float] = []
-        same = True
-        while len(times) < runs and sum(times) < seconds:
+        for output in outputs:
             values, took = self._execute(key, feed)
             times.append(took)
             if not _identical(list(values.values()), list(earlier.values())):
-                same = False
                 wire.write(Path(output), values)
             del values
-        return {"times": times, "same": same}
+            if sum(times) + took > seconds:
+                break
+        return {"times": times}
 
     def peaks(self, key: int, inputs: list[str]) -> Reply:
         """The largest finite magnitude in each floating-point output."""

@@ -40,7 +40,7 @@ def check_options(name, options):
 class FakeSession(ort.InferenceSession):
     def _create_inference_session(self, providers, provider_options, disabled_optimizers=None):
         self.posing, self.options = providers[0]
-        self.fault = None
+        self.fault, self.runs = None, 0
         if self.posing != CPU:
             self.pose(providers)
         super()._create_inference_session([CPU], None, disabled_optimizers)
@@ -107,6 +107,10 @@ class FakeSession(ort.InferenceSession):
             return [value * np.float32(1.01) for value in values]
         if fault == "is wrong later":
             self.fault = "is wrong"
+        if fault == "jitters, and is wrong once":
+            self.runs += 1
+            factor = 1.01 if self.runs == 2 else 1 + (self.runs > 1) * 2**-22
+            return [value * np.float32(factor) for value in values]
         if fault == "jitters":
             self.fault = None
             return [np.nextafter(value, np.float32(9)) for value in values]
