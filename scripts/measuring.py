@@ -14,6 +14,7 @@ import psutil
 
 Command = Sequence[str | Path]
 _POLL_SECONDS = 0.025
+_POLLS_PER_SCAN = 8  # finding the children at every poll would take a tenth of a processor
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,13 @@ def _measure(command: Command, folder: Path, variables: Mapping[str, str]) -> Us
     peaks, done, log = [0, 0, 0], threading.Event(), folder / "last.log"
 
     def watch(first: psutil.Process) -> None:
-        while not done.wait(_POLL_SECONDS):
+        while not done.is_set():
             with suppress(psutil.Error):
-                sizes = [p.memory_info().rss for p in (first, *first.children(recursive=True))]
-                peaks[:] = map(max, peaks, (sizes[0], max(sizes), sum(sizes)))
+                tree = [first, *first.children(recursive=True)]
+                for _ in range(_POLLS_PER_SCAN):
+                    time.sleep(_POLL_SECONDS)
+                    sizes = [process.memory_info().rss for process in tree]
+                    peaks[:] = map(max, peaks, (sizes[0], max(sizes), sum(sizes)))
 
     started = time.perf_counter()
     with log.open("wb") as output:
