@@ -78,10 +78,6 @@ def input_slots(model: ModelProto) -> list[Slot]:
     ]
 
 
-def output_slots(model: ModelProto) -> list[Slot]:
-    return [slot_of(value.name, value.type) for value in model.graph.output]
-
-
 def inferred_dtypes(model: ModelProto, known: Mapping[str, Slot]) -> dict[str, str]:
     """Element types inside subgraphs, which cannot be made outputs and asked for."""
     from onnx import shape_inference
