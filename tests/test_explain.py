@@ -83,6 +83,20 @@ def test_a_weight_out_of_range_is_named_and_the_fix_works(tmp_path):
     assert {t.data_type for t in onnx.load(tmp_path / "wide.onnx").graph.initializer} == {1}
 
 
+@pytest.mark.parametrize(("use", "named"), [("Div", True), ("Min", False)])
+def test_a_second_fault_does_not_hide_a_harmful_weight(standin, use, named):
+    model = graphs.model(
+        f"(float[4, 64] x) => (float[4, 64] y, float[4, 64] z) "
+        f"{{ y = Softsign(x) wide = Mul(x, gain) z = {use}(wide, huge) }}",
+        gain=np.float32([1000]),
+        huge=np.float32([1e6]),
+    )
+    result = explained(model, standin(fault="is wrong", op="Softsign"), "cuda:fp16")
+    assert result.verdict == "diverged"
+    assert result.cause.kind != "range"
+    assert any("the weight 'huge' reaches 1e+06" in note for note in result.notes) == named
+
+
 def test_the_first_tensor_to_overflow_is_named():
     model = graphs.model(
         """(float[4, 64] x) => (float[8, 64] y) {

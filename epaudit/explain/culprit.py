@@ -60,6 +60,11 @@ class Search:
             chosen = self._shrink(varying or behind)
         self.minimal = len(chosen) <= _FEW and (self._fails(chosen) or len(cutter.nodes) == 1)
 
+    def spoils(self, chosen: Sequence[int]) -> bool:
+        """Whether these nodes are wrong on their own, in a way that reaches the outputs."""
+        self._must_matter = True
+        return bool(chosen) and self._probe(chosen)
+
     def _shrink(self, nodes: list[int]) -> list[int]:
         # Halves first: each success halves the cost of all later probes.
         while len(nodes) > 4:

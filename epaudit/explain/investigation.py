@@ -10,6 +10,7 @@ from epaudit.explain.causes import Causes
 from epaudit.explain.culprit import Cut, Search, node_labels
 from epaudit.explain.lab import Lab, Observation, Trial
 from epaudit.explain.optimizers import guilty_optimizers
+from epaudit.explain.ranges import harmful_weight
 from epaudit.model import graph
 from epaudit.records import Cause, Culprit, CulpritNode, Verdict
 from epaudit.runtime.bench import OutOfTime
@@ -47,6 +48,7 @@ class Investigation:
                     self._name_optimizers()
                     if search:
                         self.ruling = arbiter.rule(self.cut, self.setup.rounding)
+                        self._note_overflow()
         except OutOfTime:
             self.notes.append(
                 "the explanation ran out of time, so this is the best so far; raise "
@@ -94,6 +96,13 @@ class Investigation:
                 summary=f"the graph optimiser{'s' if names[1:] else ''} {', '.join(names)}",
                 fix=f"ort.InferenceSession(..., disabled_optimizers={json.dumps(names)})",
             )
+
+    def _note_overflow(self) -> None:
+        named = self.cause and self.cause.kind == "range"
+        if named or self.setup.precision != "fp16" or self.fault.failure:
+            return
+        if weight := harmful_weight(self.lab, self.trial, self.setup, self.fault):
+            self.notes.append(f"{weight}; the nodes that use it spoil the outputs on their own")
 
     def _culprit(self, search: Search, probes: int) -> Culprit:
         nodes = [node for node in self.cut.nodes if node.op_type != "Constant"][:_DRAWN_NODES]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from epaudit.explain.culprit import Search
 from epaudit.explain.lab import Lab, Observation, Trial, minimise
 from epaudit.model import graph
 from epaudit.model.cutting import Cutter, tapped
@@ -89,19 +90,28 @@ def native_range(lab: Lab, trial: Trial, setup: Setup) -> Cause | None:
     )
 
 
-def _strays(trial: Trial, model: ModelProto) -> list[Stray]:
-    """Weights first, then tensors in the order in which they are computed."""
-    weights = {
-        tensor.name: max((_peak(piece) for piece in pieces(tensor)), default=0.0)
+def harmful_weight(lab: Lab, trial: Trial, setup: Setup, fault: Observation) -> Stray | None:
+    """A weight that overflows and spoils the outputs, even if a second fault hides the cure."""
+    search = Search(lab, trial, setup, fault)
+    large = (weight for weight in _weights(search.cutter.model) if weight.peak > FP16_MAX)
+    return next((w for w in large if search.spoils(_around(search.cutter, [w]))), None)
+
+
+def _weights(model: ModelProto) -> list[Stray]:
+    return [
+        Stray(tensor.name, "weight", max(map(_peak, pieces(tensor)), default=0.0))
         for scope in graph.all_graphs(model.graph)
         for tensor in scope.initializer
         if tensor.data_type == TensorProto.FLOAT
-    }
+    ]
+
+
+def _strays(trial: Trial, model: ModelProto) -> list[Stray]:
+    """Weights first, then tensors in the order in which they are computed."""
     with trial.subject.reference.open(tapped(model), lean=True) as session:
         peaks = session.peaks(trial.inputs)
     made = (name for node in model.graph.node for name in node.output if name in peaks)
-    found = [Stray(name, "weight", peak) for name, peak in weights.items()]
-    found += [Stray(name, "tensor", peaks[name]) for name in made]
+    found = [*_weights(model), *(Stray(name, "tensor", peaks[name]) for name in made)]
     return [stray for stray in found if stray.peak > FP16_MAX or 0 < stray.peak < _FP16_NORMAL]
 
 
@@ -110,6 +120,10 @@ def _peak(values: np.typing.NDArray[np.float32]) -> float:
 
 
 def _nodes_around(cutter: Cutter, strays: list[Stray]) -> list[str]:
+    return [graph.label(cutter.nodes[index]) for index in _around(cutter, strays)]
+
+
+def _around(cutter: Cutter, strays: list[Stray]) -> list[int]:
     """The nodes that make or take these values, past any that only rearrange a constant."""
     found: set[int] = set()
     pending = [stray.name for stray in strays]
@@ -120,4 +134,4 @@ def _nodes_around(cutter: Cutter, strays: list[Stray]) -> list[str]:
             pending += [
                 name for name in cutter.nodes[index].output if name and name not in cutter.variable
             ]
-    return [graph.label(cutter.nodes[index]) for index in sorted(found)]
+    return sorted(found)
