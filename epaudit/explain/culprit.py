@@ -62,8 +62,8 @@ class Search:
 
     def spoils(self, chosen: Sequence[int]) -> bool:
         """Whether these nodes are wrong on their own, in a way that reaches the outputs."""
-        self._must_matter = True
-        return bool(chosen) and self._probe(chosen)
+        cut = self._faulty_cut(chosen) if chosen else None
+        return cut is not None and self._matters(chosen, cut.observation)
 
     def _shrink(self, nodes: list[int]) -> list[int]:
         # Halves first: each success halves the cost of all later probes.
@@ -87,6 +87,14 @@ class Search:
         return self._answers[key]
 
     def _probe(self, chosen: Sequence[int]) -> bool:
+        cut = self._faulty_cut(chosen)
+        if cut is None or (self._must_matter and not self._matters(chosen, cut.observation)):
+            return False
+        if len(cut.nodes) <= len(self.best.nodes):
+            self.best = cut
+        return True
+
+    def _faulty_cut(self, chosen: Sequence[int]) -> Cut | None:
         cutter = self.cutter
         try:
             self._compute(cutter.needs(cutter.closed(chosen)))
@@ -94,17 +102,13 @@ class Search:
             limits = self.whole.judge.limits.for_cut(cutter.outputs)
             trial = Trial(subject, Judge(subject, limits), inputs, subject.expect(inputs))
         except Failure:
-            return False  # the reference cannot run this cut, so it says nothing
+            return None  # the reference cannot run this cut, so it says nothing
         observation = self.lab.observe(trial, self.setup)
         trial.judge.envelope.close()
         if observation.against(self.fault) != "same":
-            return False
-        if self._must_matter and not self._matters(chosen, observation):
-            return False
+            return None
         nodes = tuple(cutter.nodes[index] for index in cutter.closed(chosen))
-        if len(nodes) <= len(self.best.nodes):
-            self.best = Cut(nodes, trial, observation)
-        return True
+        return Cut(nodes, trial, observation)
 
     def _compute(self, names: Iterable[str]) -> None:
         """Have the reference's values of `names` at hand, starting from those already known."""

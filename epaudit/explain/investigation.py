@@ -48,7 +48,7 @@ class Investigation:
                     self._name_optimizers()
                     if search:
                         self.ruling = arbiter.rule(self.cut, self.setup.rounding)
-                        self._note_overflow()
+                        self._note_overflow(search)
         except OutOfTime:
             self.notes.append(
                 "the explanation ran out of time, so this is the best so far; raise "
@@ -97,11 +97,11 @@ class Investigation:
                 fix=f"ort.InferenceSession(..., disabled_optimizers={json.dumps(names)})",
             )
 
-    def _note_overflow(self) -> None:
+    def _note_overflow(self, search: Search) -> None:
         named = self.cause and self.cause.kind == "range"
         if named or self.setup.precision != "fp16" or self.fault.failure:
             return
-        if weight := harmful_weight(self.lab, self.trial, self.setup, self.fault):
+        if weight := harmful_weight(search):
             self.notes.append(f"{weight}; the nodes that use it spoil the outputs on their own")
 
     def _culprit(self, search: Search, probes: int) -> Culprit:

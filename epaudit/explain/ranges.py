@@ -90,9 +90,8 @@ def native_range(lab: Lab, trial: Trial, setup: Setup) -> Cause | None:
     )
 
 
-def harmful_weight(lab: Lab, trial: Trial, setup: Setup, fault: Observation) -> Stray | None:
+def harmful_weight(search: Search) -> Stray | None:
     """A weight that overflows and spoils the outputs, even if a second fault hides the cure."""
-    search = Search(lab, trial, setup, fault)
     large = (weight for weight in _weights(search.cutter.model) if weight.peak > FP16_MAX)
     return next((w for w in large if search.spoils(_around(search.cutter, [w]))), None)
 
