@@ -19,7 +19,7 @@ def gpu_left_idle(results: Sequence[TargetResult], machine: Fingerprint) -> bool
     return bool(machine.gpus) and not any(p and (p.nvidia or p.key in _ON_ANY_GPU) for p in ran)
 
 
-def conclude(results: Sequence[TargetResult], gpu_idle: bool) -> tuple[int, str]:
+def conclude(results: Sequence[TargetResult], gpu_idle: bool, warned: bool) -> tuple[int, str]:
     """`gpu_idle`: no target was named, there is an NVIDIA GPU, and nothing ran on it."""
 
     def having(*verdicts: Verdict) -> list[TargetResult]:
@@ -54,6 +54,8 @@ def conclude(results: Sequence[TargetResult], gpu_idle: bool) -> tuple[int, str]
         return 3, " ".join(["Inconclusive: nothing was compared.", *sentences])
     if unstable or gpu_idle or any(result.required for result in skipped):
         return 3, " ".join(["Inconclusive.", *sentences])
+    if warned:
+        sentences.append("Mind the warning.")
     return 0, " ".join(["No fault:", *sentences])
 
 

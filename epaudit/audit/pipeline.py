@@ -163,9 +163,8 @@ class Auditor:
             machine,
             findings=tuple(rules.diagnose(rules.GENERAL, rules.Facts(machine, machine.runtime))),
         )
-        code, words = conclusion.conclude(
-            results, not named and conclusion.gpu_left_idle(results, machine)
-        )
+        gpu_idle = not named and conclusion.gpu_left_idle(results, machine)
+        code, words = conclusion.conclude(results, gpu_idle, warned=bool(case.warnings))
         audit = Audit(
             schema=SCHEMA,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -179,7 +178,7 @@ class Auditor:
             samples=len(case.samples),
             results=tuple(results),
             exit_code=code,
-            conclusion=words + " Mind the warning." * bool(case.warnings and not code),
+            conclusion=words,
             command=self.options.command,
             notes=(*self._model_notes(), *self.notes),
             warnings=tuple(case.warnings),
