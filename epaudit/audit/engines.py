@@ -45,7 +45,7 @@ class Engines:
         )
 
     def notes(self) -> list[str]:
-        if self._before.items() <= self._after.items():
+        if not self._replaced():
             return []
         why = "; this wheel lacks OpenVINO's IR frontend, so it never reads one"
         return [
@@ -56,12 +56,15 @@ class Engines:
     def unchecked(self) -> Skip | None:
         """A cache that the provider did not even look into has not been audited."""
         use = self.use()
-        if use is None or use.kind == "own" or use.used or self.notes():
+        if use is None or use.kind == "own" or use.used or self._replaced():
             return None
         return Skip(
             "the cache was not used: it holds no engine for this model and these options",
             "give the precision and -O options that the cache was built with",
         )
+
+    def _replaced(self) -> bool:
+        return not self._before.items() <= self._after.items()
 
     def _cannot_read(self) -> bool:
         on_cpu = providers.openvino_device(self.setup.options) == "CPU"
