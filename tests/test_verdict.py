@@ -163,7 +163,9 @@ def test_outputs_are_refused_without_their_inputs():
 
 def test_an_output_that_proves_little_gets_a_warning():
     model = graphs.model("(float[8] x) => (float[8] y) { y = Sub(x, x) }")
-    assert "'y' is constant" in epaudit.compare(model, targets="cpu").warnings[0]
+    audit = epaudit.compare(model, targets="cpu")
+    assert "'y' is constant" in audit.warnings[0]
+    assert audit.conclusion.endswith("Mind the warning.")
 
 
 def detections(rows=60):
