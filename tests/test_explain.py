@@ -57,6 +57,15 @@ def test_a_switch_is_only_offered_once_it_has_worked(layers, standin):
     assert [e.outcome for e in cause.experiments] == ["same", "same", "same", "cured"]
     cause = explained(layers, standin(fault="is wrong", op="Softsign"), "tensorrt:fp32").cause
     assert (cause.kind, cause.fix) == ("unknown", "")
+    assert "none of the changes" in cause.summary
+
+
+def test_a_change_that_only_ends_the_failure_is_told_but_is_no_fix(layers, standin):
+    cure = {"trt_builder_optimization_level": "0"}
+    env = standin(fault="cannot load", op="Softsign", cure=cure, once_cured="is wrong")
+    cause = explained(layers, env, "tensorrt:fp32").cause
+    assert (cause.kind, cause.fix) == ("unknown", "")
+    assert '"trt_builder_optimization_level=0" it runs, but is diverged' in cause.summary
 
 
 def test_a_sweep_says_where_a_fault_begins(layers, standin):

@@ -33,6 +33,7 @@ class Causes:
     def __init__(self, lab: Lab, trial: Trial, setup: Setup, fault: Observation) -> None:
         self.lab, self.trial, self.setup, self.fault = lab, trial, setup, fault
         self.experiments: list[Experiment] = []
+        self._ran_with: tuple[str, Verdict] | None = None
 
     def find(self) -> Cause | None:
         """From the most specific cure to the bluntest, since fp32 cures almost anything."""
@@ -62,7 +63,17 @@ class Causes:
         self.lab.bench.say(f"  trying {change}")
         seen = self.lab.observe(self.trial, setup, model=model)
         self._record(change, _OUTCOMES[seen.against(self.fault)])
+        if self.fault.failure and seen.verdict in (Verdict.UNSTABLE, Verdict.DIVERGED):
+            self._ran_with = self._ran_with or (change, seen.verdict)
         return seen.verdict.clean
+
+    def unknown(self) -> Cause:
+        """A change that ends a failure is worth telling, even where its run is not clean."""
+        summary = "none of the changes that were tried cures it"
+        if self._ran_with:
+            change, verdict = self._ran_with
+            summary = f'after "{change}" it runs, but is {verdict}; no change gives a clean run'
+        return Cause(kind="unknown", summary=summary, fix="")
 
     def _record(self, change: str, outcome: Outcome) -> None:
         self.experiments.append(Experiment(change=change, outcome=outcome))

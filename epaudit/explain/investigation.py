@@ -139,7 +139,5 @@ class Investigation:
             summary = f"the model itself magnifies {self.setup.precision} rounding on these inputs"
             cause = Cause(kind="sensitive", summary=summary, fix="")
         elif cause is None and experiments:
-            cause = Cause(
-                kind="unknown", summary="none of the changes that were tried cures it", fix=""
-            )
+            cause = self._causes.unknown()
         self.cause = cause and changed(cause, experiments=experiments)

@@ -57,7 +57,7 @@ class FakeSession(ort.InferenceSession):
         model = Path(self._model_path)
         self.affected = CONFIG.get("op", "").encode() in model.read_bytes()
         cured = CONFIG.get("cure") and CONFIG["cure"].items() <= self.options.items()
-        self.fault = CONFIG.get("fault") if self.affected and not cured else None
+        self.fault = CONFIG.get("once_cured" if cured else "fault") if self.affected else None
         if self.fault == "falls back":
             self.posing = CPU
         if self.fault == "cannot load":
