@@ -1,52 +1,58 @@
-"""The public functions. They print nothing, and raise EpauditError if they cannot proceed."""
+"""The public functions. They print nothing, and raise EpauditError if they cannot proceed.
+
+Their keywords are the fields of `epaudit.options.Options`: the flags, with underscores.
+"""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal, Unpack, cast
+from typing import Any, Literal
 
-from msgspec.structs import replace
+from msgspec.structs import replace as changed
 
-from epaudit.audit.options import DEFAULT_TIMEOUT, Options
-from epaudit.audit.pipeline import Auditor, compare_model
+from epaudit import progress as progress_log
+from epaudit.audit.pipeline import Audited, audit_model
+from epaudit.case.reference import Reference
+from epaudit.case.refusals import unusable
+from epaudit.core.configuration import UNOPTIMISED, Configuration
+from epaudit.core.run import RunFailed
+from epaudit.core.stored import read_values
 from epaudit.errors import EpauditError
 from epaudit.files import StrPath, check_destinations
-from epaudit.keywords import CaseKeywords, CompareKeywords, ReportKeywords, Sources, to_options
-from epaudit.model.halving import widened
-from epaudit.model.inputs.saving import check_suffix, save_samples
-from epaudit.model.inputs.sources import files_of
+from epaudit.inputs.saving import check_suffix, save_samples
+from epaudit.inputs.sources import files_of
+from epaudit.model import graph
 from epaudit.model.load import load_model
 from epaudit.model.proto import ModelProto
 from epaudit.model.weights import save_model
+from epaudit.options import Options, Sources, options_for
 from epaudit.privacy import shareable
+from epaudit.progress import Listener
 from epaudit.records import Audit, Bisection, Fingerprint
 from epaudit.report import markdown
 from epaudit.report.anonymous import anonymous_audit
-from epaudit.runtime.bench import Bench
-from epaudit.runtime.transport import read_values
+from epaudit.runtime.executor import Executor
+from epaudit.text import listed
 
 Model = StrPath | ModelProto
 Format = Literal["text", "markdown", "html", "junit"]
 
 
-def compare(
-    model: Model, inputs: Sources | None = None, **keywords: Unpack[CompareKeywords]
-) -> Audit:
+def compare(model: Model, inputs: Sources | None = None, **keywords: Any) -> Audit:
     """Run each target, judge it against the reference, and explain each fault.
 
     `inputs` is a dict of arrays, a path, or a list of either. What it leaves out is generated.
     """
-    return _compare(model, inputs, keywords, None)
+    return _compare(model, options_for("compare", inputs=inputs, **keywords), None)
 
 
 def record(
-    model: Model,
-    baseline: StrPath,
-    inputs: Sources | None = None,
-    **keywords: Unpack[CompareKeywords],
+    model: Model, baseline: StrPath, inputs: Sources | None = None, **keywords: Any
 ) -> Audit:
     """Compare, and save the case as a baseline for `verify`."""
-    return _compare(model, inputs, keywords, Path(baseline))
+    return _compare(model, options_for("record", inputs=inputs, **keywords), Path(baseline))
 
 
 def verify(
@@ -54,18 +60,17 @@ def verify(
     model: Model | None = None,
     *,
     allow_model_change: bool = False,
-    **keywords: Unpack[ReportKeywords],
+    **keywords: Any,
 ) -> Audit:
     """Run a baseline's targets again. The result's `upgrade.safe` answers the question."""
     from epaudit.upgrade.verifying import verify_baseline
 
-    given = cast(CompareKeywords, keywords)
-    options = to_options(given, ReportKeywords)
-    _check_paths(given, [baseline, model], options, [])
-    with Bench(options.timeout, given.get("progress"), options.custom_ops) as bench:
-        path = None if model is None else _model_path(model, bench)
-        audit, auditor = verify_baseline(bench, Path(baseline), path, options, allow_model_change)
-        return _delivered(audit, auditor, given)
+    options = options_for("verify", **keywords)
+    _check_paths(options, [baseline, model], [])
+    with _executor(options) as executor:
+        path = None if model is None else _model_path(model, executor)
+        audited = verify_baseline(executor, Path(baseline), path, options, allow_model_change)
+        return _delivered(_redacted(audited), options)
 
 
 def bisect(
@@ -75,24 +80,22 @@ def bisect(
     inputs: Sources | None = None,
     *,
     package: str = "onnxruntime",
-    **keywords: Unpack[CaseKeywords],
+    **keywords: Any,
 ) -> Bisection:
     """Find the last good and the first bad release of `package`."""
     from epaudit.upgrade.bisecting import bisect_releases
 
-    options = to_options(cast(CompareKeywords, keywords), CaseKeywords, inputs)
-    with Bench(options.timeout, keywords.get("progress"), options.custom_ops) as bench:
-        return bisect_releases(bench, _model_path(model, bench), package, good, bad, options)
+    options = options_for("bisect", inputs=inputs, **keywords)
+    with _executor(options) as executor:
+        return bisect_releases(executor, _model_path(model, executor), package, good, bad, options)
 
 
-def fingerprint(
-    env: StrPath | None = None, *, progress: Callable[[str], None] | None = None
-) -> Fingerprint:
+def fingerprint(env: StrPath | None = None, *, progress: Listener | None = None) -> Fingerprint:
     """Describe this machine and an environment, and really start each of its providers."""
     from epaudit.system.survey import survey
 
-    with Bench(120, progress) as bench:
-        return shareable(survey(bench, os.fspath(env) if env else None))
+    with _executor(Options(timeout=120, progress=progress)) as executor:
+        return shareable(survey(executor, os.fspath(env) if env else None))
 
 
 def render(
@@ -114,7 +117,7 @@ def render(
         raise EpauditError(f"there is no format {form!r}; use text, markdown, html or junit")
     from epaudit.report.terminal import audit_text
 
-    return "\n".join(map(audit_text, some))
+    return "\n".join(audit_text(audit).plain for audit in some)
 
 
 def load_audits(path: StrPath) -> list[Audit]:
@@ -126,30 +129,24 @@ def load_audits(path: StrPath) -> list[Audit]:
 
 def convert_to_fp16(model: Model, output: StrPath, keep: Iterable[str] = ()) -> None:
     """Save the model that fp16 targets run. The nodes named in `keep` stay in float32."""
-    with Bench(DEFAULT_TIMEOUT) as bench:
-        from epaudit.audit.conversion import fp16_model
-
-        path = _model_path(model, bench)
-        _save_converted(path, fp16_model(bench, path, set(keep)), Path(output))
+    _convert(model, Path(output), keep=tuple(keep))
 
 
 def convert_to_fp32(model: Model, output: StrPath) -> None:
     """Save a model that computes in float32 where this one has float16 or bfloat16."""
-    with Bench(DEFAULT_TIMEOUT) as bench:
-        path = _model_path(model, bench)
-        _save_converted(path, widened(load_model(path).editable_graph(), bench.store), Path(output))
+    _convert(model, Path(output), widened=True)
 
 
-def _save_converted(source: Path, converted: ModelProto, output: Path) -> None:
-    check_destinations([output, Path(f"{output}.data")], [source, *load_model(source).data_files])
-    save_model(converted, output)
+@contextmanager
+def _executor(options: Options) -> Iterator[Executor]:
+    with progress_log.heard_by(options.progress), Executor(options.timeout) as executor:
+        yield executor
 
 
-def _model_path(model: Model, bench: Bench) -> Path:
+def _model_path(model: Model, executor: Executor) -> Path:
     if isinstance(model, str | os.PathLike):
         return Path(model)
-    folder = bench.store.new_path("")
-    folder.mkdir()
+    (folder := executor.store.new_path("")).mkdir()
     try:
         (folder / "model.onnx").write_bytes(model.SerializeToString())
     except AttributeError as error:
@@ -157,62 +154,72 @@ def _model_path(model: Model, bench: Bench) -> Path:
     return folder / "model.onnx"
 
 
-def _compare(
-    model: Model, inputs: Sources | None, given: CompareKeywords, baseline: Path | None
-) -> Audit:
-    options = to_options(given, CompareKeywords, inputs)
-    saved = Path(path) if (path := given.get("save_inputs")) else None
-    _check_paths(given, [model], options, [path for path in (baseline, saved) if path])
-    if saved:
-        check_suffix(saved)
+def _convert(
+    model: Model, output: Path, keep: tuple[str, ...] | None = None, widened: bool = False
+) -> None:
+    with _executor(Options()) as executor:
+        source = load_model(_model_path(model, executor))
+        check_destinations([output, Path(f"{output}.data")], [source.path, *source.data_files])
+        proto, name = source.editable_graph(), source.path.name
+        if unknown := set(keep or ()) - set(map(graph.label, graph.all_nodes(proto.graph))):
+            raise EpauditError(
+                f"{name} has no node {listed(sorted(unknown))}; check the names to keep"
+            )
+        plain = Configuration(source.path, session=UNOPTIMISED, is_reference=True)
+        reference = Reference(executor, plain, proto)
+        try:
+            save_model(reference.edited(replace(plain, keep=keep, widened=widened)), output)
+        except RunFailed as error:
+            raise unusable(reference, error.failure, name) from error
+
+
+def _compare(model: Model, options: Options, baseline: Path | None) -> Audit:
+    written = [path for path in (baseline, options.save_inputs) if path]
+    _check_paths(options, [model], written)
+    if options.save_inputs:
+        check_suffix(options.save_inputs)
     if baseline:
         from epaudit.upgrade import baseline as baselines
         from epaudit.upgrade.recording import save_baseline
 
         baselines.check_replaceable(baseline)
-    with Bench(options.timeout, given.get("progress"), options.custom_ops) as bench:
-        audit, auditor, case = compare_model(
-            bench, _model_path(model, bench), options, keep_outputs=bool(baseline)
-        )
-        check_destinations([path for path in (baseline, saved) if path], auditor.model.data_files)
-        if saved:
+    with _executor(options) as executor:
+        audited = _redacted(audit_model(executor, _model_path(model, executor), options))
+        check_destinations(written, audited.model.data_files)
+        if options.save_inputs:
+            samples = audited.case.workload.samples
             save_samples(
-                saved, (read_values(s.inputs) for s in case.samples), len(case.samples) > 1
+                options.save_inputs, (read_values(s.inputs) for s in samples), len(samples) > 1
             )
         if baseline:
-            save_baseline(baseline, audit, auditor, case)
-        return _delivered(audit, auditor, given)
+            save_baseline(baseline, audited, options)
+        return _delivered(audited, options)
 
 
-def _check_paths(
-    given: CompareKeywords, read: list[Model | None], options: Options, written: list[Path]
-) -> None:
-    markdown.check_template(given.get("template", markdown.TEMPLATES[0]))
-    bundle = [Path(path)] if (path := given.get("bundle")) else []
+def _check_paths(options: Options, read: list[Model | None], written: list[Path]) -> None:
+    markdown.check_template(options.template)
     named = [Path(item) for item in read if isinstance(item, str | os.PathLike)]
     check_destinations(
-        [*written, *bundle], [*named, *files_of([*options.inputs.sources, *options.outputs])]
+        [*written, *filter(None, [options.bundle])],
+        [*named, *files_of([*options.inputs, *options.outputs])],
     )
 
 
-def _delivered(audit: Audit, auditor: Auditor, given: CompareKeywords) -> Audit:
+def _redacted(audited: Audited) -> Audited:
+    names = graph.all_names(audited.model.proto.graph) if audited.model.proto else ()
+    return replace(audited, audit=shareable(audited.audit, names))
+
+
+def _delivered(audited: Audited, options: Options) -> Audit:
     """Writes the bundle, which needs the workers that are still alive."""
-    anonymous = given.get("anonymize", False)
-    audit = anonymous_audit(audit) if anonymous else audit
-    if not (path := given.get("bundle")):
+    audit = anonymous_audit(audited.audit) if options.anonymize else audited.audit
+    if not options.bundle:
         return audit
-    from epaudit.explain.reproducer import build_reproducer
+    from epaudit.audit.bundling import reproducers
     from epaudit.report.bundle import write_bundle
 
-    check_destinations([Path(path)], [auditor.model.path, *auditor.model.data_files])
-    auditor.bench.say("writing the bundle")
-    found = zip(auditor.runs, audit.results, strict=False)
-    reproducers = {
-        result.target: build_reproducer(auditor.investigations[run.target.label], anonymous)
-        for run, result in found
-        if run.target.label in auditor.investigations
-    }
-    told = write_bundle(
-        Path(path), audit, reproducers, given.get("template", markdown.TEMPLATES[0]), anonymous
-    )
-    return replace(audit, bundle=" ".join(told))
+    check_destinations([options.bundle], [audited.model.path, *audited.model.data_files])
+    progress_log.say("writing the bundle")
+    found = reproducers(audited, options.anonymize)
+    told = write_bundle(options.bundle, audit, found, options.template, options.anonymize)
+    return changed(audit, bundle=" ".join(told))

@@ -4,22 +4,26 @@ import getpass
 import os
 import re
 import socket
+from collections.abc import Collection
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
-from epaudit.records import Record
+from epaudit.records import Cause, Record, Remedy
 
 R = TypeVar("R", bound=Record)
 
-# Fields that can quote a path or another program. Tensor names and versions are left exact.
+# Fields that can quote a path or another program. Causes and culprits hold only the model's names,
+# epaudit's own words and settings, and stay exact; whoever puts a path in one redacts it first.
 _FREE_TEXT = {
-    *("reason", "log", "fix", "notes", "warnings", "origin", "command", "conclusion", "cause"),
-    *("target", "reference", "first", "second", "options", "variables", "unavailable"),
-    *("summary", "arbiter", "before", "after", "label"),
+    *("reason", "log", "fix", "notes", "warnings", "origin", "command", "conclusion", "bundle"),
+    *("target", "reference", "first", "second", "options", "session", "variables", "unavailable"),
+    *("arbiter", "before", "after", "cause"),
 }
+_EXACT = (Cause, Remedy)
 _IDENTIFIERS = [
     (re.compile(r"\b(GPU|MIG)-[0-9a-f]{4,}(-[0-9a-f]+)*", re.I), r"\1-<uuid>"),
     (re.compile(r"\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b", re.I), "<uuid>"),
@@ -35,11 +39,25 @@ _COMMON_WORDS = {
 _SHORTEST_SECRET = 8  # shorter values, such as 1 or "true", occur in any log by chance
 
 
-def redact(text: str) -> str:
+def redact(text: str, names: Collection[str] = ()) -> str:
+    """`names` are the model's own, which stay as they are wherever they stand whole."""
+    quoted = sorted((name for name in names if name in text), key=len, reverse=True)
+    if not quoted:
+        return _redacted(text)
+    parts = re.split(rf"(?<![\w/\\])({'|'.join(map(re.escape, quoted))})(?![\w/\\])", text)
+    return "".join(part if number % 2 else _redacted(part) for number, part in enumerate(parts))
+
+
+def without_identity(setting: str) -> str:
+    """An option's value or an environment. Only a path can say whose it is."""
+    return _redacted(setting) if "/" in setting or "\\" in setting else setting
+
+
+def _redacted(text: str) -> str:
     home = str(Path.home())
     if len(home) > 3:
         for spelling in {home, home.replace("\\", "/"), home.replace("\\", "\\\\")}:
-            text = re.sub(re.escape(spelling) + r"(?!\w)", "~", text)
+            text = re.sub(rf"(?<!\w){re.escape(spelling)}(?!\w)", "~", text)
     for pattern, replacement in _IDENTIFIERS:
         text = pattern.sub(replacement, text)
     host = socket.gethostname()
@@ -54,16 +72,21 @@ def redact(text: str) -> str:
 
 def hide_variables(log: str) -> str:
     """Replace the values of environment variables in another program's output by their names."""
-    log = redact(log)
     for name, value in sorted(os.environ.items(), key=lambda item: -len(item[1])):
-        if len(value) >= _SHORTEST_SECRET and value not in _COMMON_WORDS:
-            log = log.replace(redact(value), f"${name}")
+        if len(value) >= _SHORTEST_SECRET and value not in (*_COMMON_WORDS, str(Path.home())):
+            log = log.replace(value, f"${name}")
     return log
 
 
-def shareable(record: R) -> R:
+def shareable(record: R, names: Collection[str] = ()) -> R:
+    """The record with its free text redacted, but for the model's `names`."""
+
+    @cache
+    def scrubbed_text(text: str) -> str:
+        return text if _redacted(text) == text else redact(text, names)
+
     def scrub(value: Any, free: bool) -> Any:
-        if isinstance(value, Record):
+        if isinstance(value, Record) and not isinstance(value, _EXACT):
             fields = msgspec.structs.asdict(value)
             changes = {key: scrub(item, key in _FREE_TEXT) for key, item in fields.items()}
             return msgspec.structs.replace(value, **changes)
@@ -71,7 +94,7 @@ def shareable(record: R) -> R:
             return tuple(scrub(item, free) for item in value)
         if isinstance(value, dict):
             return {key: scrub(item, free) for key, item in value.items()}
-        return redact(value) if free and type(value) is str and value else value
+        return scrubbed_text(value) if free and type(value) is str and value else value
 
     scrubbed: R = scrub(record, False)
     return scrubbed

@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 
 SCHEMA = 1
+THRESHOLD = 8.0  # an excess up to this is noise. Healthy runs stay near 1
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 Rounding = Literal[Precision, "fp16 sums"]  # what an envelope is drawn for
@@ -64,6 +65,7 @@ class InputInfo(Record, frozen=True, kw_only=True):
     dtype: str
     shape: tuple[int, ...]
     origin: str
+    changed: bool = False  # the user's array had to be converted, renamed or reshaped
 
 
 class Gpu(Record, frozen=True, kw_only=True):
@@ -98,7 +100,7 @@ class ProviderStatus(Record, frozen=True, kw_only=True):
     started: bool
     reason: str = ""
     fix: str = ""
-    log: str = ""
+    log: str = ""  # of a start that failed
 
 
 class Fingerprint(Record, frozen=True, kw_only=True):
@@ -173,6 +175,7 @@ class OutputResult(Record, frozen=True, kw_only=True):
     histogram: Histogram | None = None
     patterns: tuple[Pattern, ...] = ()
     pictures: Pictures | None = None
+    reordered: bool = False  # near-tied rows were put back in order before it was judged
 
 
 class Placement(Record, frozen=True, kw_only=True):
@@ -217,6 +220,34 @@ class Culprit(Record, frozen=True, kw_only=True):
     arbiter: str = ""
     graph: tuple[CulpritNode, ...] = ()
     probes: int = 0
+
+
+class Remedy(Record, frozen=True, kw_only=True):
+    """Every setting of a run in which the target's whole workload was clean.
+
+    `target`, `session`, `options`, `binding` and `concurrency` are what `compare` takes. The last
+    three fields say how the model was changed for that run.
+    """
+
+    target: str
+    session: dict[str, str]
+    options: dict[str, str]
+    binding: bool = False
+    concurrency: int = 1
+    keep: tuple[str, ...] | None = None  # as `convert_to_fp16` takes it
+    widened: bool = False  # by `convert_to_fp32`
+    shapes: dict[str, tuple[int, ...]] = {}  # inputs whose shapes were fixed
+
+
+class Fault(Record, frozen=True, kw_only=True):
+    """One thing that is wrong with a target. What could not be found out is None."""
+
+    inputs: Literal["given", "ordinary", "extreme"]
+    trigger: str  # what it takes to show it, beyond one call with the sample's inputs
+    cause: Cause | None
+    culprit: Culprit | None
+    remedy: Remedy | None  # it cures the target's other faults too
+    sample: int = 0
 
 
 class CacheUse(Record, frozen=True, kw_only=True):
@@ -264,9 +295,14 @@ class TargetResult(Record, frozen=True, kw_only=True):
     cause: Cause | None = None
     culprit: Culprit | None = None
     history: History | None = None
+    session: dict[str, str] = {}
+    binding: bool = False
+    concurrency: int = 1
+    faults: tuple[Fault, ...] | None = None  # `cause` and `culprit` are the first's. None in 0.1.0
 
     @property
     def worst(self) -> OutputResult | None:
+        """The output that is furthest off."""
         return max(self.outputs, key=badness, default=None)
 
 
@@ -310,6 +346,7 @@ class Audit(Record, frozen=True, kw_only=True):
     distances: tuple[Distance, ...] = ()
     upgrade: Upgrade | None = None
     bundle: str = ""  # what of the user's is in the bundle that was written
+    reference_runtime: Runtime | None = None
 
 
 class Step(Record, frozen=True, kw_only=True):

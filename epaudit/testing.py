@@ -1,17 +1,15 @@
 """For test suites."""
 
-from typing import Unpack
+from typing import Any
 
 from epaudit import api
-from epaudit.keywords import CompareKeywords, Sources
+from epaudit.options import Sources
 from epaudit.records import Audit
 
 __all__ = ["assert_consistent"]
 
 
-def assert_consistent(
-    model: api.Model, inputs: Sources | None = None, **keywords: Unpack[CompareKeywords]
-) -> Audit:
+def assert_consistent(model: api.Model, inputs: Sources | None = None, **keywords: Any) -> Audit:
     """Fail, with the table as the message, unless `epaudit compare` would exit 0."""
     __tracebackhide__ = True
     audit = api.compare(model, inputs, **keywords)

@@ -94,7 +94,7 @@ class Benchmark:
 
 
 def python_with(requirements: str) -> Path:
-    return find_environment(requirements, [], print).python
+    return find_environment(requirements, []).python
 
 
 def providers(bench: Benchmark) -> Iterator[Row]:

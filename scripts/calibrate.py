@@ -17,35 +17,34 @@ import planted
 from closeness import TOLERANCES, all_close
 from tabulate import tabulate
 
-from epaudit.audit.options import Options
-from epaudit.audit.pipeline import compare_model
-from epaudit.model.inputs.request import InputRequest
+from epaudit.audit.pipeline import audit_model
+from epaudit.core.stored import read_values
+from epaudit.options import Options
 from epaudit.records import Verdict
-from epaudit.runtime.bench import Bench
-from epaudit.runtime.transport import read_values
+from epaudit.runtime.executor import Executor
 
 ALLCLOSE = [f"allclose {tolerance:.0e}" for tolerance in TOLERANCES]
 
 
-def real_models(folder: Path, options: Options, seeds: int) -> Iterator[list[object]]:
+def real_models(folder: Path, options: Options) -> Iterator[list[object]]:
     """One row for each model and target. The allclose columns count the seeds that it rejects."""
     for model in sorted(folder.glob("*.onnx")):
-        with Bench(options.timeout) as bench:
-            _, auditor, case = compare_model(bench, model, options, keep_outputs=True)
-            for run in auditor.runs:
-                if not run.tally or run.failure:
-                    yield [model.stem, run.target.label, run.observation.verdict]
+        with Executor(options.timeout) as executor:
+            audited = audit_model(executor, model, options)
+            expected = audited.case.expected.by_sample
+            for check in audited.checks:
+                judgement, row = check.judgement, [model.stem, check.target.label]
+                if judgement.failure:
+                    yield [*row, judgement.verdict]
                     continue
-                verdicts = Counter(sample.verdict for sample in run.tally.samples)
-                outputs = run.tally.outputs(pictures=False)
-                files = [(case.samples[n].expected, run.tally.files[n]) for n in range(seeds)]
-                pairs = [(read_values(expected), read_values(got)) for expected, got in files]
+                verdicts = Counter(score.verdict for score in judgement.by_sample.values())
+                files = ((expected[n], got) for n, got in judgement.run.by_sample.items())
+                pairs = [(read_values(right), read_values(got)) for right, got in files]
                 yield [
-                    model.stem,
-                    run.target.label,
+                    *row,
                     ", ".join(f"{verdicts[v]} {v}" for v in Verdict if verdicts[v]),
-                    f"{max(output.relative_error or 0 for output in outputs):.1e}",
-                    f"{max(output.excess or 0 for output in outputs):.2f}",
+                    f"{max(output.relative_error or 0 for output in judgement.outputs):.1e}",
+                    f"{max(output.excess or 0 for output in judgement.outputs):.2f}",
                     *(sum(not all_close(*p, t, t) for p in pairs) for t in TOLERANCES),
                 ]
 
@@ -73,7 +72,7 @@ def main() -> None:
         fresh=True,
         explain=False,
         timeout=60 if given.part == "nodes" else 900,
-        inputs=InputRequest(samples=given.seeds if given.part == "models" else None),
+        samples=given.seeds if given.part == "models" else None,
     )
     if given.part == "nodes":
         rows = node_suite.run(options, given.only, given.jobs, given.isolate)
@@ -88,7 +87,7 @@ def main() -> None:
             *ALLCLOSE,
         ]
     elif given.part == "models":
-        rows = real_models(given.models, options, given.seeds)
+        rows = real_models(given.models, options)
         headers = ["model", "target", "verdicts", "largest error", "largest excess", *ALLCLOSE]
     else:
         rows = planted.run(given.models, options)

@@ -55,17 +55,24 @@ def from_torch(kind: str, repository: str, path: Path) -> None:
         def forward(self, *values: Any) -> Any:
             return self.network(**dict(zip(example, values, strict=True))).logits
 
-    logit_axes = axes if kind == "AutoModelForCausalLM" else {0: "batch"}
     torch.onnx.export(
         Logits().eval(),
         tuple(example.values()),
         str(path),
         input_names=list(example),
         output_names=["logits"],
-        dynamic_axes={**dict.fromkeys(example, axes), "logits": logit_axes},
+        dynamic_axes={**dict.fromkeys(example, axes), "logits": {0: "batch"}},
         opset_version=17,
         dynamo=False,
     )
+
+
+def from_optimum(repository: str, task: str, member: str, path: Path) -> None:
+    from optimum.exporters.onnx import main_export
+
+    with tempfile.TemporaryDirectory() as folder:
+        main_export(repository, folder, task=task, do_validation=False)
+        shutil.move(Path(folder, f"{member}.onnx"), path)
 
 
 def ppocr(name: str) -> Callable[[Path], None]:
@@ -74,6 +81,7 @@ def ppocr(name: str) -> Callable[[Path], None]:
 
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
+WHISPER = "openai/whisper-tiny", "automatic-speech-recognition-with-past"
 MODELS: dict[str, Callable[[Path], None]] = {
     "minilm": partial(from_hub, MINILM, "onnx/model.onnx"),
     "minilm-int8": partial(from_hub, MINILM, "onnx/model_quantized.onnx"),
@@ -85,7 +93,11 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "ppocr-rec": ppocr("ch_PP-OCRv4_rec"),
     "silero-vad": partial(from_wheel, "silero-vad==6.2.0", "silero_vad/data/silero_vad.onnx"),
     "resnet50": partial(from_torch, "AutoModelForImageClassification", "microsoft/resnet-50"),
-    "distilgpt2": partial(from_torch, "AutoModelForCausalLM", "distilbert/distilgpt2"),
+    "distilgpt2": partial(from_optimum, "distilbert/distilgpt2", "text-generation", "model"),
+    "dinov2": partial(from_optimum, "facebook/dinov2-small", "feature-extraction", "model"),
+    "detr": partial(from_optimum, "facebook/detr-resnet-50", "object-detection", "model"),
+    "whisper-encoder": partial(from_optimum, *WHISPER, "encoder_model"),
+    "whisper-decoder": partial(from_optimum, *WHISPER, "decoder_model_merged"),
     "vit": partial(from_torch, "AutoModelForImageClassification", "google/vit-base-patch16-224"),
     "reranker": partial(
         from_torch, "AutoModelForSequenceClassification", "cross-encoder/ms-marco-MiniLM-L6-v2"

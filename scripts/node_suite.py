@@ -18,19 +18,16 @@ from closeness import TOLERANCES, all_close
 from onnx.backend.test.case.node import collect_testcases
 
 from epaudit import EpauditError, Verdict
-from epaudit.audit.options import Options
-from epaudit.audit.pipeline import compare_model
-from epaudit.audit.targets import Planner, Target
-from epaudit.explain.lab import Lab, Observation, Trial
-from epaudit.model.inputs.request import InputRequest
+from epaudit.audit.pipeline import audit_model
+from epaudit.audit.targets import Target, plan_reference, plan_targets
+from epaudit.case.case import Case
+from epaudit.core.run import Call, RunFailed, Workload
+from epaudit.core.stored import read_values
 from epaudit.model.load import load_model
-from epaudit.runtime import wire
-from epaudit.runtime.bench import Bench
-from epaudit.runtime.process import Failure
-from epaudit.runtime.subject import Reference, Subject
-from epaudit.runtime.transport import read_values
-from epaudit.system.gpus import read_graphics
-from epaudit.verdict.judge import Judge
+from epaudit.options import Options
+from epaudit.runtime.executor import Executor
+from epaudit.verdict.judge import Judgement
+from epaudit.worker import wire
 
 COLUMNS = ("ran", "clean", "unstable", "failed", "real", "false", *map(str, TOLERANCES))
 _BATCH = 60
@@ -95,54 +92,44 @@ def _written(folder: Path, only: str) -> Iterator[NodeTest]:
 def _batch(tests: list[NodeTest], options: Options, isolate: bool) -> list[Finding]:
     """Clean cases share their workers. Anything else is audited again, alone, as a user would."""
     findings: list[Finding] = []
-    with Bench(options.timeout) as bench:
-        planner, lab = Planner(bench, options, read_graphics), Lab(bench)
-        setup = planner.reference()
-        reference = Reference(lab.runner(setup), setup)
-        targets = planner.targets(lambda: reference.runner.offer)
+    with Executor(options.timeout) as executor:
         for test in tests:
-            model, inputs = test.folder / "model.onnx", [test.folder / "inputs"]
-            subject = Subject(reference, load_model(model).proto, model)
+            reference = plan_reference(executor, load_model(test.folder / "model.onnx"), options)
             try:
-                trial = Trial(subject, Judge(subject), inputs, subject.expect(inputs))
-            except Failure:
+                case = Case.of(reference, Workload((Call((test.folder / "inputs",)),)))
+            except RunFailed:
                 continue  # the reference cannot run it
-            seen = {} if isolate else {t.label: lab.observe(trial, t.setup) for t in targets}
-            trial.judge.envelope.close()
-            quiet = [
-                t for t in targets if t.label in seen and not seen[t.label].verdict.needs_explaining
-            ]
-            findings += [_classified(test, t, trial.expected, seen[t.label]) for t in quiet]
-            if again := [target.label for target in targets if target not in quiet]:
+            again = []
+            for target in plan_targets(reference, options):
+                if isolate or (seen := case.check(target.configuration)).verdict.needs_explaining:
+                    again.append(target.label)
+                else:
+                    findings.append(_classified(test, target, case, seen))
+            if again:
                 findings += _alone(test, replace(options, targets=again, fp16=False))
     return findings
 
 
 def _alone(test: NodeTest, options: Options) -> list[Finding]:
-    request = InputRequest(
-        sources=[values] if (values := read_values(test.folder / "inputs")) else []
-    )
+    options = replace(options, inputs=[v] if (v := read_values(test.folder / "inputs")) else [])
     try:
-        with Bench(options.timeout) as bench:
-            _, auditor, case = compare_model(
-                bench, test.folder / "model.onnx", replace(options, inputs=request)
-            )
-            return [
-                _classified(test, r.target, case.samples[0].expected, r.observation)
-                for r in auditor.runs
-            ]
+        with Executor(options.timeout) as executor:
+            audited = audit_model(executor, test.folder / "model.onnx", options)
+            return [_classified(test, c.target, audited.case, c.judgement) for c in audited.checks]
     except EpauditError as error:
         return [(target, ["", "refused"], f"{test.name}: {error}") for target in options.targets]
 
 
-def _classified(test: NodeTest, target: Target, reference: Path, seen: Observation) -> Finding:
+def _classified(test: NodeTest, target: Target, case: Case, seen: Judgement) -> Finding:
     if seen.verdict is Verdict.SKIPPED:
         return target.label, [], ""
     if seen.failure:
         return target.label, ["ran", "failed"], f"{test.name}: {seen.failure.message}"
     assert seen.got
-    suite, ours, theirs = map(read_values, (test.folder / "expected", reference, seen.got))
-    slack = _SLIGHT if target.setup.precision == "fp32" else _GROSS
+    suite, ours, theirs = map(
+        read_values, (test.folder / "expected", case.expected.outputs[0], seen.got)
+    )
+    slack = _SLIGHT if target.configuration.precision == "fp32" else _GROSS
     right = all_close(suite, ours, test.rtol, test.atol, _SLIGHT) and all_close(
         suite, theirs, test.rtol, test.atol, slack
     )

@@ -7,18 +7,20 @@ from pathlib import Path
 import numpy as np
 from closeness import TOLERANCES, all_close
 
-from epaudit.audit.options import Options
-from epaudit.audit.pipeline import Auditor
-from epaudit.audit.targets import Target
-from epaudit.explain.lab import Lab, Trial
+from epaudit.audit.targets import plan_reference, plan_targets
+from epaudit.case.case import Case
+from epaudit.case.reference import Reference
+from epaudit.case.sampling import sample_case
+from epaudit.core.configuration import Configuration
+from epaudit.core.stored import read_values
 from epaudit.model import graph
 from epaudit.model.builder import Builder
+from epaudit.model.load import load_model
 from epaudit.model.proto import NodeProto
 from epaudit.model.values import Array
 from epaudit.model.weights import to_array
-from epaudit.runtime.bench import Bench
-from epaudit.runtime.subject import Subject
-from epaudit.runtime.transport import read_values
+from epaudit.options import Options
+from epaudit.runtime.executor import Executor
 from epaudit.verdict.spread import flatten
 
 SHARES = [step * 10.0**power for power in range(-1, -7, -1) for step in (5, 2, 1)]
@@ -92,36 +94,31 @@ FAULTS: dict[str, list[Plant]] = {
 
 def run(folder: Path, options: Options) -> Iterator[list[object]]:
     for name, plants in FAULTS.items():
-        with Bench(options.timeout) as bench:
-            auditor = Auditor(bench, folder / f"{name}.onnx", options)
-            sample, lab = auditor.sample().samples[0], Lab(bench)
-            trial = Trial(auditor.subject, auditor.judge, sample.inputs, sample.expected)
-            for target, plant in itertools.product(auditor.plan(), plants):
-                yield [
-                    name,
-                    plant.__name__.replace("_", " "),
-                    target.label,
-                    *_smallest(lab, trial, target, plant),
-                ]
+        with Executor(options.timeout) as executor:
+            reference = plan_reference(executor, load_model(folder / f"{name}.onnx"), options)
+            case = sample_case(reference, options, name)
+            for target, plant in itertools.product(plan_targets(reference, options), plants):
+                smallest = _smallest(case, target.configuration, plant)
+                yield [name, plant.__name__.replace("_", " "), target.label, *smallest]
 
 
-def _smallest(lab: Lab, trial: Trial, target: Target, plant: Plant) -> list[str]:
+def _smallest(case: Case, configuration: Configuration, plant: Plant) -> list[str]:
     """For epaudit and for each allclose. One that rejects the healthy model has no such size."""
-    expected, subject = read_values(trial.expected), trial.subject
+    expected = read_values(case.expected.outputs)
 
-    def alarms(model: Path | None) -> list[bool]:
-        seen = lab.observe(trial, target.setup, model=model)
+    def alarms(graph: Reference) -> list[bool]:
+        seen = case.judge(case.executor.execute(graph.prepared(configuration), case.workload))
         got = read_values(seen.got) if seen.got else {}
         return [not seen.verdict.clean, *(not all_close(expected, got, t, t) for t in TOLERANCES)]
 
-    healthy = alarms(None)
+    healthy = alarms(case.reference)
     found = ["rejects it unplanted" if alarm else "none" for alarm in healthy]
     catching = [not alarm for alarm in healthy]
     for size in itertools.takewhile(lambda _: any(catching), SHARES):
-        assert subject.proto
-        build = Builder(subject.proto, "planted")
+        assert case.reference.proto
+        build = Builder(case.reference.proto, "planted")
         plant(build, size, flatten(next(iter(expected.values()))).array)
-        caught = alarms(Subject(subject.reference, build.model).path_for(target.setup))
+        caught = alarms(case.reference.of(build.model))
         catching[:] = [still and now for still, now in zip(catching, caught, strict=True)]
         found = [f"{size:.0e}" if now else text for now, text in zip(catching, found, strict=True)]
     return found

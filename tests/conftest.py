@@ -39,7 +39,7 @@ def cli(tmp_path):
             capture_output=True,
             encoding="utf-8",
         )
-        assert "Traceback" not in done.stderr
+        assert "Traceback" not in done.stderr and "internal error" not in done.stderr
         return done
 
     return run
@@ -60,7 +60,7 @@ class StandIn(str):
 
     @property
     def python(self):
-        return find_environment(self, [], print).python
+        return find_environment(self, []).python
 
     @property
     def sessions(self):
@@ -96,7 +96,7 @@ def nvml(monkeypatch):
 def release():
     def installed(requirements):
         try:
-            return find_environment(requirements, [], print).python
+            return find_environment(requirements, []).python
         except epaudit.EpauditError as error:
             pytest.skip(f"needs a package index with wheels for this platform: {error}")
 

@@ -11,9 +11,12 @@ from pathlib import Path
 import graphs
 import numpy as np
 import pytest
+import typer
 
 import epaudit
-from epaudit.cli.flags import build_parser
+from epaudit.cli.app import run
+from epaudit.cli.commands import app
+from epaudit.cli.flags import normalised
 from epaudit.testing import assert_consistent
 
 ROOT = Path(__file__).parents[1]
@@ -76,7 +79,7 @@ def test_json_on_stdout_is_strict_alone_and_has_the_contracts_keys(cli, tmp_path
         ("--json a --html a", "two outputs"),
         ("--html absent/a.html", "no folder"),
         ("--template jira", "no template"),
-        ("--bogus", "unrecognized"),
+        ("--bogus", "No such option"),
     ],
 )
 def test_bad_input_is_one_message_and_nothing_is_written(cli, tmp_path, layers, flags, words):
@@ -127,11 +130,24 @@ def test_a_full_disk_leaves_earlier_files_whole(tmp_path, layers, limit, words):
     assert len(list(tmp_path.iterdir())) == 2
 
 
-def test_help_imports_nothing_heavy(cli):
-    done = cli("--help", variables={"PYTHONPROFILEIMPORTTIME": "1"})
+@pytest.mark.parametrize("command", [[], ["compare"]])
+def test_help_imports_nothing_heavy(cli, command):
+    done = cli(*command, "--help", variables={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "argparse" in imported
+    assert "typer" in imported
     assert imported.isdisjoint({"onnx", "onnxruntime", "numpy"})
+
+
+def test_an_internal_error_is_no_fault_of_the_model(layers, monkeypatch, capsys):
+    monkeypatch.setattr("epaudit.case.case.judge", lambda *_, **__: [][0])
+    assert run(["compare", str(layers), "-t", "cpu", "-q"]) == 2
+    assert "internal error" in capsys.readouterr().err
+
+
+def test_progress_is_logged_and_is_plain_when_piped(cli, layers, caplog):
+    with caplog.at_level("INFO", "epaudit"):
+        epaudit.compare(layers, targets="cpu")
+    assert cli("compare", layers, "-t", "cpu").stderr.splitlines() == caplog.messages != []
 
 
 def test_the_demo_runs(cli):
@@ -142,7 +158,7 @@ def test_the_demo_runs(cli):
 
 def test_the_public_names():
     names = (
-        "Audit Bisection Cause Culprit EpauditError Fingerprint OutputResult Pattern "
+        "Audit Bisection Cause Culprit EpauditError Fault Fingerprint OutputResult Pattern Remedy "
         "TargetResult Verdict __version__ bisect compare convert_to_fp16 convert_to_fp32 "
         "fingerprint load_audits record render verify"
     )
@@ -177,9 +193,9 @@ def test_the_commands_and_links_in_the_docs_are_real(page):
         text.replace("\\\n", ""),
         re.M,
     )
-    assert all(
-        build_parser().parse_args(shlex.split(command, comments=True)).verb for command in commands
-    )
+    for command in commands:
+        verb, *words = normalised(shlex.split(command, comments=True))
+        assert typer.main.get_command(app).commands[verb].make_context(verb, words).params
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
 
 

@@ -6,6 +6,7 @@ import graphs
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import epaudit
 from epaudit.demo import examples
@@ -38,14 +39,14 @@ def test_probes_grow_with_the_logarithm_of_the_nodes(standin):
     assert culprit.probes < 40
 
 
-def test_a_control_flow_node_is_one_node(standin):
+def test_a_culprit_is_found_inside_the_branch_that_is_taken(standin):
     model = graphs.model(
         """(float[8] x) => (float[8] y) { a = Neg(x) b = Tanh(a) c = If<
             then_branch = t () => (float[8] p) { p = Softsign(b) },
             else_branch = e () => (float[8] q) { q = Abs(a) }>(yes) y = Neg(c) }""",
         yes=True,
     )
-    assert explained(model, standin(fault="is wrong", op="Softsign")).culprit.nodes == ("c",)
+    assert explained(model, standin(fault="is wrong", op="Softsign")).culprit.nodes == ("p",)
 
 
 def test_a_switch_is_only_offered_once_it_has_worked(layers, standin):
@@ -102,8 +103,64 @@ def test_a_second_fault_does_not_hide_a_harmful_weight(standin, use, named):
     )
     result = explained(model, standin(fault="is wrong", op="Softsign"), "cuda:fp16")
     assert result.verdict == "diverged"
-    assert result.cause.kind != "range"
-    assert any("the weight 'huge' reaches 1e+06" in note for note in result.notes) == named
+    found = {fault.culprit.nodes: fault.cause.tensor for fault in result.faults}
+    assert found == {("y",): None} | ({("z",): "huge"} if named else {})
+
+
+def test_a_remedy_holds_for_every_sample(tmp_path):
+    model = graphs.model(
+        """(float[64] a, float[64] b) => (float[64] y, float[64] z) {
+            p = Mul(a, gain) q = Concat<axis=0>(p, a) r = Gather(q, order) y = Div(r, gain)
+            s = Mul(b, gain) t = Concat<axis=0>(s, b) u = Gather(t, order) z = Div(u, gain) }""",
+        gain=np.float32([1000]),
+        order=np.arange(64),
+    )
+    small = graphs.normal(64)
+    samples = [{"a": 500 * small, "b": small}, {"a": small, "b": 500 * small}]
+    result = explained(model, None, "cpu:fp16", inputs=samples)
+    assert {fault.cause.tensor for fault in result.faults} == {"p", "s"}
+    keep = result.faults[0].remedy.keep
+    assert f"keep={list(keep)}" in result.cause.fix
+    epaudit.convert_to_fp16(model, tmp_path / "fixed.onnx", keep=keep)
+    for sample in samples:
+        y, z = ReferenceEvaluator(str(tmp_path / "fixed.onnx")).run(None, sample)
+        np.testing.assert_allclose([y, z], [sample["a"], sample["b"]], rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("fault", "used", "trigger", "kind"),
+    [
+        ("is wrong later", {}, "the second call on a session", "unknown"),
+        ("is wrong when bound", {"binding": True}, "", "binding"),
+        ("is wrong in company", {"concurrency": 3}, "calls from 3 threads at once", "concurrency"),
+    ],
+)
+def test_a_fault_in_the_way_of_calling_has_a_culprit_and_a_script(
+    tmp_path, layers, standin, fault, used, trigger, kind
+):
+    env, bundle = standin(fault=fault, op="Softsign"), tmp_path / "fault.zip"
+    (found,) = explained(layers, env, bundle=bundle, **used).faults
+    assert (found.trigger, found.cause.kind, found.culprit.nodes) == (trigger, kind, ("d",))
+    assert reproduce(bundle, env.python) == 1
+    assert reproduce(bundle, env.configure().python) == 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "lost"),
+    [("is wrong", "inputs.npz"), ("is wrong", "case.json"), ("cannot load", "model.onnx")],
+)
+def test_a_script_that_cannot_run_proves_nothing(tmp_path, layers, standin, fault, lost):
+    env = standin(fault=fault, op="Softsign")
+    explained(layers, env, bundle=tmp_path / "b.zip", explain=False)
+    zipfile.ZipFile(tmp_path / "b.zip").extractall(folder := tmp_path / "b")
+    (folder / lost).unlink()
+    done = subprocess.run([env.python, folder / "reproduce.py"], capture_output=True, text=True)
+    assert (done.returncode, "FAULT" in done.stdout) == (2, False)
+
+
+def test_a_fault_that_does_not_reach_an_output_is_not_seen(standin):
+    model = graphs.model("(float[64] x) => (float[64] y) { a = Softsign(x) y = Sign(a) }")
+    assert explained(model, standin(fault="is wrong", op="Softsign")).verdict == "identical"
 
 
 def test_the_first_tensor_to_overflow_is_named():

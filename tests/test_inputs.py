@@ -11,10 +11,11 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import epaudit
-from epaudit.model.inputs.request import ImageOptions, InputRequest, parse_shapes
-from epaudit.model.inputs.samples import Sampler
-from epaudit.model.inputs.sizes import PLANS
+from epaudit.inputs.samples import Sampler
+from epaudit.inputs.sizes import PLANS
 from epaudit.model.signature import input_slots
+from epaudit.options import options_for
+from epaudit.parsing import parse_shapes
 
 X = graphs.normal(1, 3, 4, 4)
 PICTURES = graphs.model("(float[n, 3, 4, 4] x) => (float[n, 3, 4, 4] y) { y = Neg(x) }")
@@ -27,7 +28,7 @@ TOKENS = graphs.model(
 
 
 def samples(model, *sources, **request):
-    sampler = Sampler(model, input_slots(model), InputRequest(sources=sources, **request))
+    sampler = Sampler(model, input_slots(model), options_for("compare", inputs=sources, **request))
     return list(sampler.samples(PLANS[0]))
 
 
@@ -136,7 +137,7 @@ def test_sizes_past_the_limits_are_refused_before_any_allocation(tmp_path):
 def test_a_folder_of_pictures_states_what_was_done(tmp_path):
     for name, red in (("10.png", 255), ("9.png", 0)):
         Image.new("RGB", (20, 10), (red, 0, 51)).save(tmp_path / name)
-    first, second = samples(PICTURES, tmp_path, images=ImageOptions(scale="-1:1", channels="bgr"))
+    first, second = samples(PICTURES, tmp_path, image_scale="-1:1", image_channels="bgr")
     assert (first.values["x"][0, 2, 0, 0], second.values["x"][0, :, 0, 0].tolist()) == (
         -1,
         pytest.approx([-0.6, -1, 1]),

@@ -1,6 +1,8 @@
 """Models as they come: each ends in a verdict, or in one message that names the cause."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import graphs
@@ -110,3 +112,52 @@ def test_weights_stay_on_disk_and_come_back_whole(tmp_path):
     light = load_model(graphs.saved(tmp_path, model)).proto
     assert light.ByteSize() < 1000
     assert with_weights(light) == model
+
+
+def test_a_dynamically_quantised_model_has_an_envelope(tmp_path):
+    quantise = "import sys, onnxruntime.quantization as q; q.quantize_dynamic(*sys.argv[1:])"
+    model = graphs.model(
+        "(float[8, 256] x) => (float[8, 256] y) { a = MatMul(x, v) b = Tanh(a) y = MatMul(b, w) }",
+        v=graphs.normal(256, 256) / 16,
+        w=graphs.normal(256, 256, seed=1),
+    )
+    paths = graphs.saved(tmp_path, model), tmp_path / "int8.onnx"
+    subprocess.run([sys.executable, "-c", quantise, *paths], check=True, capture_output=True)
+    x, y = graphs.normal(8, 256), np.zeros((8, 256), np.float32)
+    cpu, wrong = epaudit.compare(paths[1], {"x": x}, targets="cpu", outputs={"y": y}).results
+    assert (cpu.verdict.clean, wrong.outputs[0].basis) == (True, "envelope")
+
+
+def test_both_branches_of_a_merged_model_convert_to_fp16(tmp_path):
+    """As in Optimum's decoders: the branches share names and weights, and pass an input through."""
+    model = graphs.model(
+        """(bool[1] later, float[2, 8] x, float[2, 8] past) => (float[2, 8] y, float[2, 8] kept) {
+            y, kept = If<
+                then_branch = a () => (float[2, 8] y, float[2, 8] kept) {
+                    m = MatMul(x, w) n = Cast<to=1>(m) y = Add(n, past) kept = Identity(past) },
+                else_branch = b () => (float[2, 8] y, float[2, 8] kept) {
+                    m = Shape(x) kept = ConstantOfShape(m) y = MatMul(x, w) }>(later) }""",
+        w=graphs.normal(8, 8),
+    )
+    samples = [{"later": np.array([later])} for later in (True, False)]
+    (result,) = epaudit.compare(model, samples, targets="cpu:fp16").results
+    assert [sample.verdict for sample in result.samples] == ["noise", "noise"]
+    assert min(sample.relative_error for sample in result.samples) > 1e-5
+
+
+def test_a_weight_that_is_also_an_input_is_widened(tmp_path):
+    model = graphs.model(
+        "(float16[4] x, float16[4] w) => (float16[4] y) { y = Add(x, w) }", w=np.ones(4, "f2")
+    )
+    epaudit.convert_to_fp32(model, tmp_path / "wide.onnx")
+    x, y = np.arange(4, dtype="f2"), np.arange(1, 5, dtype="f2")
+    audit = epaudit.compare(tmp_path / "wide.onnx", {"x": x}, targets="cpu", outputs={"y": y})
+    assert [result.verdict for result in audit.results] == ["identical"] * 2
+
+
+def test_onnx_is_whole_when_it_is_imported_after_an_audit(layers):
+    program = (
+        "import sys, epaudit; epaudit.compare(sys.argv[1], targets='cpu'); import onnx; "
+        "print(onnx.onnx_ml_pb2.ModelProto is onnx.ModelProto)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, layers]).strip() == b"True"

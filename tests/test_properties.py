@@ -1,5 +1,9 @@
 """Seeded properties of the judge's arithmetic, of graph cutting and of the array transport."""
 
+import pickle
+from types import SimpleNamespace
+from typing import get_args
+
 import numpy as np
 import onnx
 import pytest
@@ -9,21 +13,21 @@ from hypothesis.extra import numpy as arrays
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
-from epaudit.explain.lab import minimise
+from epaudit.core.configuration import UNOPTIMISED, Configuration
+from epaudit.core.run import Call, Run, Workload
+from epaudit.core.stored import read_values
+from epaudit.explain.experiments import minimise
 from epaudit.model.cutting import Cutter
 from epaudit.model.signature import Slot
 from epaudit.model.values import dtype_of, type_code
-from epaudit.runtime import wire
-from epaudit.runtime.bench import Bench
-from epaudit.runtime.environments import OWN
-from epaudit.runtime.providers import CPU
-from epaudit.runtime.runner import Runner
-from epaudit.runtime.setups import Setup
-from epaudit.runtime.subject import Reference
-from epaudit.runtime.transport import read_values
+from epaudit.records import Rounding
+from epaudit.runtime.executor import Executor
+from epaudit.verdict.description import described
 from epaudit.verdict.excess import Floor, Moved, continuous_excess, discrete_excess
+from epaudit.verdict.judge import judge
 from epaudit.verdict.margins import THRESHOLD
 from epaudit.verdict.spread import flatten, identical, measure
+from epaudit.worker import wire
 
 FLOOR = Floor(2.0**-20)
 shapes = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=6)
@@ -82,6 +86,50 @@ def test_any_changed_integer_is_a_fault_unless_rounding_moves_it(array, seed):
     found = spread(array, wrong)
     assert discrete_excess(found, [Moved(spread(array, array), 1.0)]).ratio == np.inf
     assert discrete_excess(found, [Moved(found, 1.0)]).ratio == 1
+
+
+@st.composite
+def related_outputs(draw):
+    """Two sets of arrays. The second has parts of the first, shuffled, or anything at all."""
+    kinds = st.sampled_from(["f2", "f4", "f8", "i8", "u1", "?", "c8"])
+    anything = kinds.flatmap(lambda kind: arrays.arrays(kind, shapes))
+    random, expected, got = np.random.default_rng(draw(seeds)), {}, {}
+    for name in "abc"[: draw(st.integers(1, 3))]:
+        ranked = np.sort(random.random((6, 6)).round(draw(st.integers(1, 6))), None)[::-1]
+        expected[name] = shuffled = draw(anything | st.just(ranked.reshape(6, 6)))
+        for axis in range(shuffled.ndim):
+            shuffled = random.permutation(shuffled, axis) if draw(st.booleans()) else shuffled
+        got[name] = draw(st.just(shuffled) | st.just(shuffled) | anything)
+    return expected, got
+
+
+@settings(max_examples=400)
+@given(related_outputs(), st.sampled_from(get_args(Rounding)), st.lists(st.booleans(), min_size=4))
+def test_judging_never_raises_and_needs_no_runtime(tmp_path_factory, outputs, rounding, traits):
+    folder, call = tmp_path_factory.getbasetemp(), Call(())
+    precision = rounding.removesuffix(" sums")
+    runs = []
+    for name, values in zip(("expected", "got"), outputs, strict=True):
+        wire.write(folder / name, values)
+        configuration = Configuration(folder, precision=precision)
+        runs.append(Run(configuration, Workload((call,)), (folder / name,)))
+    kinds = dict(zip(("ranks", "approximates", "jumps", "jumps_once"), traits, strict=False))
+    judgement = judge(*runs, SimpleNamespace(**kinds, draws=lambda *_: []))
+    results = described(runs[0], judgement, pictures=True)
+    assert [result.name for result in results] == list(outputs[0])
+    same = all(identical(outputs[0][name], outputs[1][name]) for name in outputs[0])
+    assert (judgement.verdict == "identical") == same
+
+
+def test_a_run_is_a_value_that_can_be_stored_and_replayed(tmp_path, layers):
+    wire.write(tmp_path / "inputs", {"x": np.ones((2, 16), np.float32)})
+    configuration = Configuration(layers, session={"intra_op_num_threads": "1"}, binding=True)
+    with Executor(60) as executor:
+        run = executor.execute(configuration, Workload((Call((tmp_path / "inputs",)),) * 2, 2))
+        stored = pickle.loads(pickle.dumps(run))
+        again = executor.execute(stored.configuration, stored.workload)
+        assert stored == run
+        assert again.outputs[0].read_bytes() == run.outputs[1].read_bytes()
 
 
 @given(st.integers(1, 200), st.sets(st.integers(0, 199), min_size=1, max_size=4))
@@ -143,9 +191,14 @@ def test_any_cut_is_valid_and_computes_what_the_whole_does(model, data):
 
 
 @pytest.fixture(scope="module")
-def reference():
-    with Bench(60) as bench:
-        yield Reference(Runner(bench, OWN, {}), Setup(OWN, CPU, level="off"))
+def run_once():
+    def run(model, values):
+        configuration = Configuration(executor.store.save(model), session=UNOPTIMISED)
+        done = executor.execute(configuration, Workload((Call((executor.save(values),)),)))
+        return read_values(done.succeeded().outputs)
+
+    with Executor(60) as executor:
+        yield run
 
 
 @st.composite
@@ -174,19 +227,17 @@ def tensors(draw):
 
 @settings(max_examples=120)
 @given(st.text(min_size=1).filter(lambda name: "\0" not in name), tensors())
-def test_a_tensor_comes_back_from_a_worker_bit_for_bit(reference, name, array):
+def test_a_tensor_comes_back_from_a_worker_bit_for_bit(run_once, name, array):
     code = type_code("string" if array.dtype == object else array.dtype.name)
     x, y = (helper.make_tensor_value_info(n, code, None) for n in (name, name + "'"))
     graph = helper.make_graph([helper.make_node("Identity", [x.name], [y.name])], "g", [x], [y])
-    with reference.open(
-        helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
-    ) as session:
-        (got,) = read_values(session.run([reference.bench.save({name: array})])).values()
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+    (got,) = run_once(model, {name: array}).values()
     assert identical(array, got)
 
 
 @given(st.sampled_from(["int4", "uint4"]), st.lists(st.integers(0, 7), min_size=1, max_size=9))
-def test_packed_integers_arrive_and_leave_in_order(reference, name, numbers):
+def test_packed_integers_arrive_and_leave_in_order(run_once, name, numbers):
     array, code = np.array(numbers).astype(dtype_of(name)), type_code(name)
     nodes = [
         helper.make_node("Cast", ["x"], ["wide"], to=1),
@@ -201,8 +252,7 @@ def test_packed_integers_arrive_and_leave_in_order(reference, name, numbers):
         ir_version=10,
         opset_imports=[helper.make_opsetid("", 21)],
     )
-    with reference.open(model) as session:
-        got = read_values(session.run([reference.bench.save({"x": array})]))
+    got = run_once(model, {"x": array})
     assert got["wide"].tolist() == got["y"].astype(int).tolist() == numbers
 
 

@@ -28,7 +28,7 @@ def test_tf32_is_set_both_ways_over_what_is_inherited(
 
 
 def test_a_release_without_use_tf32_gets_only_the_variable():
-    from epaudit.runtime.providers import Request, known_provider
+    from epaudit.core.providers import Request, known_provider
 
     cuda = known_provider("cuda")
     assert cuda.options(Request("fp32", (1, 17), False, {})) == {}

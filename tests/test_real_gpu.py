@@ -34,6 +34,16 @@ def test_a_baseline_verifies_and_an_unknown_option_is_refused(tmp_path, layers, 
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    "used", [{"options": {"cuda.enable_cuda_graph": 1}}, {"binding": True, "concurrency": 4}]
+)
+def test_a_healthy_model_is_clean_however_it_is_called(used):
+    sizes = {"height": [64, 96], "width": [64]}
+    audit = epaudit.compare(CONVOLUTION, targets="cuda", dims=sizes, samples=2, **used)
+    assert [result.verdict for result in audit.results] == ["noise"] * len(audit.results)
+
+
+@pytest.mark.gpu
 def test_the_fingerprint_agrees_with_nvidia_smi(real_machine):
     query = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
     lines = subprocess.run(query, capture_output=True, text=True, check=True).stdout.splitlines()

@@ -4,11 +4,13 @@ import json
 import subprocess
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from pathlib import Path
 
 import pytest
 
 import epaudit
+from epaudit import progress
 from epaudit.runtime.environments import find_environment
 
 pytestmark = pytest.mark.packages
@@ -40,6 +42,7 @@ def test_a_real_fault_is_caught_located_and_reproduced(tmp_path, release, real_m
     assert bool(culprit.optimizers) == bool(case["cured_by_disabling"])
     assert set(culprit.optimizers) <= set(case["cured_by_disabling"])
     assert culprit.wrong_side == "target"
+    assert len(audit.results[0].faults) == 1
     zipfile.ZipFile(tmp_path / "b.zip").extractall(tmp_path)
     assert subprocess.run([bad, tmp_path / "reproduce.py"], capture_output=True).returncode == 1
 
@@ -132,13 +135,10 @@ def test_two_audits_can_ask_for_one_environment_at_once(cli, tmp_path, release, 
     monkeypatch.setenv("EPAUDIT_CACHE_DIR", str(tmp_path))
     (tmp_path / "mine.txt").touch()
     builds = []
-    with ThreadPoolExecutor() as pool:
-        pythons = set(
-            pool.map(
-                lambda _: find_environment("onnxruntime==1.32.0", [], builds.append).python,
-                range(3),
-            )
-        )
+    with progress.heard_by(builds.append), ThreadPoolExecutor() as pool:
+        asking = (find_environment, "onnxruntime==1.32.0", [])
+        jobs = [pool.submit(copy_context().run, *asking) for _ in range(3)]
+        pythons = {job.result().python for job in jobs}
     assert len(builds) == len(pythons) == 1
     assert "onnxruntime==1.32.0" in cli("cache", "list").stdout
     assert cli("cache", "clear").returncode == 0

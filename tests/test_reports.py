@@ -12,6 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 import epaudit
+from epaudit.demo import examples
 from epaudit.records import Gpu, Verdict
 
 NAMES = ["<script>alert(1)</script>", "a|b", "[/bold]", "\x1b[31m`\n# x"]
@@ -126,7 +127,7 @@ def test_nothing_shareable_says_who_or_where(cli, tmp_path, standin):
     with zipfile.ZipFile(tmp_path / "b.zip") as bundle:
         shared = [bundle.read(name) for name in bundle.namelist()]
     shared += [file.read_bytes() for file in tmp_path.glob("out.*")]
-    assert (done.returncode, len(shared)) == (1, 13)
+    assert (done.returncode, len(shared)) == (1, 14)
     assert b"CUDA failure 700" in (tmp_path / "out.json").read_bytes()
     for secret in (str(home), "wilhelmina", "hunter2", uuid, f"hostname={socket.gethostname()}"):
         assert not any(secret.encode() in data for data in shared), secret
@@ -166,3 +167,13 @@ def test_the_page_works_offline_in_a_real_browser(tmp_path, audit):
         assert (page.locator("svg").count(), page.locator("script").count()) == (3, 0)
         assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [32] * 3
         assert page.evaluate("document.documentElement.scrollWidth") <= 420
+
+
+def test_redaction_leaves_the_models_own_names_and_the_fix_alone(monkeypatch):
+    monkeypatch.setenv("HOME", "/root")
+    model = examples()[2].model
+    (node,) = (node for node in model.graph.node if node.name == "norm")
+    node.name = "/a/root/bn"
+    (result,) = epaudit.compare(model, targets="cpu:fp16").results
+    assert result.culprit.nodes == result.faults[0].remedy.keep == ("/a/root/bn",)
+    assert "keep=['/a/root/bn']" in result.cause.fix

@@ -4,9 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 import epaudit
+from epaudit.core.providers import known_provider
+from epaudit.core.run import Failure
 from epaudit.records import Gpu, Runtime
-from epaudit.runtime.providers import known_provider
-from epaudit.system import gpus, machine, rules
+from epaudit.runtime import gpus
+from epaudit.system import machine, rules
 
 CUDA_13 = "libcublasLt.so.13: cannot open shared object file"
 NVINFER = "libnvinfer.so.10: cannot open shared object file"
@@ -18,6 +20,7 @@ def facts(
     version="1.32.0",
     capability="9.0",
     device=0,
+    kind="",
     packages=None,
     libraries=None,
     **fields,
@@ -36,7 +39,7 @@ def facts(
         replace(base, **{"variables": {}, "os": "Linux", **fields}),
         runtime,
         known_provider(provider),
-        text,
+        Failure("error", "start", text, kind=kind) if text else None,
     )
 
 
@@ -44,7 +47,7 @@ BOTH = {"onnxruntime": "1.32.0", "onnxruntime-gpu": "1.32.0"}
 CASES = [
     (
         "two-packages",
-        facts(text="it is not in onnxruntime", packages=BOTH),
+        facts(text="it is not in onnxruntime", kind="Absent", packages=BOTH),
         "pip install onnxruntime-gpu",
     ),
     ("not-installed", facts("openvino", "it is not in onnxruntime"), "onnxruntime-openvino"),

@@ -49,6 +49,16 @@ def test_each_change_is_told_apart(tmp_path, layers, standin, before, after, cha
     assert (audit.results[0].culprit is not None) == (code == 1)
 
 
+def test_a_baseline_keeps_how_the_sessions_were_used(tmp_path, layers, standin):
+    used = {"session": {"intra_op_num_threads": "1"}, "binding": True, "concurrency": 2}
+    epaudit.record(layers, tmp_path / "b.epaudit", targets="cuda:fp32", env=standin(), **used)
+    env = standin(fault="is wrong when bound", op="Softsign")
+    (result,) = epaudit.verify(tmp_path / "b.epaudit", env=env, explain=False).results
+    assert {name: getattr(result, name) for name in used} == used
+    assert result.history.change == "regression"
+    assert epaudit.verify(tmp_path / "b.epaudit", env=env, binding=False).upgrade.safe
+
+
 def test_a_provider_that_never_ran_is_not_missed(tmp_path, layers, standin, nvml):
     nvml()
     epaudit.record(layers, tmp_path / "b.epaudit", env=(env := standin(refuses="no")))
@@ -146,10 +156,10 @@ def test_bisect_steps_over_releases_that_say_nothing(layers, standin, monkeypatc
     faults = {1: None, 2: None, 3: "cannot load", 5: "is wrong", 6: "is wrong"}
     find = targets.find_environment
 
-    def pretend(spec, libraries, say):
+    def pretend(spec, libraries):
         if (number := int(spec[-1])) not in faults:
             raise epaudit.EpauditError("cannot install")
-        return find(standin(fault=faults[number], op="Softsign"), libraries, say)
+        return find(standin(fault=faults[number], op="Softsign"), libraries)
 
     monkeypatch.setattr(targets, "find_environment", pretend)
     monkeypatch.setattr(

@@ -198,3 +198,9 @@ def test_a_mask_shifted_by_six_pixels():
     x[..., 20:50, 30:70] = x[..., 60:70, 10:25] = 1
     (pattern,) = judged(graphs.identity(x), x, np.roll(x, (6, 6), (2, 3))).outputs[0].patterns
     assert (pattern.kind, pattern.offset) == ("shift", (6, 6))
+
+
+def test_rows_and_columns_of_one_output_out_of_order_get_a_verdict():
+    model = graphs.model("(float[6, 9] x) => (float[6, 6] y) { y, i = TopK(x, k) }", k=[6])
+    x = np.sort(normal(54))[::-1].reshape(6, 9)
+    assert judged(model, x, x[[1, 0, 2, 3, 4, 5]][:, [0, 1, 2, 3, 5, 4]]).verdict == "diverged"

@@ -3,18 +3,20 @@
 from collections.abc import Sequence
 
 from epaudit.audit.external import EXTERNAL
+from epaudit.core.providers import known_provider
 from epaudit.records import Fingerprint, TargetResult, Verdict
-from epaudit.runtime.providers import known_provider
+from epaudit.text import joined
 
 _ON_ANY_GPU = ("webgpu", "dml")
 
 
-def joined(results: Sequence[TargetResult]) -> str:
-    *most, last = (result.target for result in results)
-    return f"{', '.join(most)} and {last}" if most else last
+def names_of(results: Sequence[TargetResult]) -> str:
+    """Their labels, as a list in a sentence."""
+    return joined(result.target for result in results)
 
 
 def gpu_left_idle(results: Sequence[TargetResult], machine: Fingerprint) -> bool:
+    """Whether there is an NVIDIA GPU, and no target ran on it."""
     ran = (known_provider(r.provider) for r in results if r.verdict is not Verdict.SKIPPED)
     return bool(machine.gpus) and not any(p and (p.nvidia or p.key in _ON_ANY_GPU) for p in ran)
 
@@ -30,7 +32,7 @@ def conclude(results: Sequence[TargetResult], gpu_idle: bool, warned: bool) -> t
     sentences = _faults(faults, clean)
     if unstable:
         sentences.append(
-            f"Cannot vouch for {joined(unstable)}: rounding alone moves the outputs too far."
+            f"Cannot vouch for {names_of(unstable)}: rounding alone moves the outputs too far."
         )
     if clean:
         limited = any(o.basis == "limit" for result in clean for o in result.outputs)
@@ -42,10 +44,10 @@ def conclude(results: Sequence[TargetResult], gpu_idle: bool, warned: bool) -> t
             else "bit for bit"
         )
         sentences.append(
-            f"{joined(clean)} {'match' if clean[1:] else 'matches'} the reference {how}."
+            f"{names_of(clean)} {'match' if clean[1:] else 'matches'} the reference {how}."
         )
     if skipped:
-        sentences.append(f"Not checked: {joined(skipped)}.")
+        sentences.append(f"Not checked: {names_of(skipped)}.")
     if gpu_idle and not faults:
         sentences.append("This machine has an NVIDIA GPU, and nothing ran on it.")
     if faults:
@@ -76,9 +78,9 @@ def _faults(faults: list[TargetResult], clean: list[TargetResult]) -> list[str]:
             words = "differed from the reference, and it is the reference that is wrong"
         else:
             words = (
-                "passed your limit"
+                "exceeded your limit"
                 if is_limit(result)
                 else "differed by more than rounding explains"
             )
         kinds.setdefault(words, []).append(result)
-    return [f"{joined(some)} {words}." for words, some in kinds.items()]
+    return [f"{names_of(some)} {words}." for words, some in kinds.items()]

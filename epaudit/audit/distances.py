@@ -3,16 +3,21 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from epaudit.audit.running import TargetRun
-from epaudit.audit.tally import Tally
+from epaudit.audit.checking import Check
+from epaudit.core.providers import CPU
+from epaudit.core.run import Run
+from epaudit.core.stored import read_values
 from epaudit.records import Distance
-from epaudit.runtime.providers import CPU
-from epaudit.runtime.transport import read_values
 from epaudit.verdict.spread import flatten, measure
 
 
-def distances(runs: Sequence[TargetRun]) -> tuple[Distance, ...]:
-    ran = [(r.target.label, r.tally) for r in runs if r.tally and r.setup.provider is not CPU]
+def distances(checks: Sequence[Check]) -> tuple[Distance, ...]:
+    """One for each two that both answered."""
+    ran = [
+        (c.target.label, c.judgement.run)
+        for c in checks
+        if c.target.configuration.traits is not CPU
+    ]
     found = []
     for (first, ours), (second, theirs) in itertools.combinations(ran, 2):
         if errors := list(_errors(ours, theirs)):
@@ -21,9 +26,10 @@ def distances(runs: Sequence[TargetRun]) -> tuple[Distance, ...]:
     return tuple(found)
 
 
-def _errors(ours: Tally, theirs: Tally) -> Iterator[float | None]:
+def _errors(ours: Run, theirs: Run) -> Iterator[float | None]:
     """On the first and the last sample, which are the ends of a sweep."""
-    for number in {0, len(ours.case.samples) - 1} & ours.files.keys() & theirs.files.keys():
-        first, second = read_values(ours.files[number]), read_values(theirs.files[number])
+    shared = ours.by_sample.keys() & theirs.by_sample.keys()
+    for sample in {min(shared), max(shared)} if shared else ():
+        first, second = (read_values(run.by_sample[sample]) for run in (ours, theirs))
         for name, value in first.items():
             yield measure(flatten(value), flatten(second.get(name))).relative

@@ -1,85 +1,95 @@
 """Gives one target its engine cache, and tells whether the provider really used it."""
 
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import replace
 
-from epaudit.audit.context import Context, Skip
+from epaudit.audit.skips import skip
 from epaudit.audit.targets import Target
+from epaudit.core import providers
+from epaudit.core.configuration import Configuration
+from epaudit.core.run import Workload
 from epaudit.records import CacheUse
-from epaudit.runtime import caches, providers
-from epaudit.runtime.runner import Runner
-from epaudit.runtime.setups import Setup
+from epaudit.runtime import caches
+from epaudit.runtime.executor import Executor
+from epaudit.runtime.settings import settings_of
+from epaudit.system.machine import describe_machine
+from epaudit.verdict.judge import Judgement
+
+Checked = tuple[Judgement, CacheUse | None, tuple[str, ...]]  # with notes about the cache
+Checker = Callable[[Configuration], Judgement]
 
 
-class Engines:
-    def __init__(self, context: Context, target: Target, runner: Runner) -> None:
-        self.context, self.target, self.runner = context, target, runner
-        self.setup = target.setup
-        self._own: caches.OwnCache | None = None
-        self._before: caches.Snapshot = {}
-        self._after: caches.Snapshot = {}
+def check_with_cache(
+    executor: Executor,
+    target: Target,
+    check: Checker,
+    graph: Callable[[], tuple[str, object]],
+    workload: Callable[[], Workload],
+) -> Checked:
+    """`graph` gives the model's name, and all that sets its graph apart from another."""
+    configuration = target.configuration
+    if target.cache == "user":  # its engines have profiles, and other ones would have them rebuilt
+        return _watched(executor, target, replace(configuration, dynamic=()), check)
+    has_theirs = any("cache" in key for key in configuration.own_options)
+    if target.cache != "own" or has_theirs or _cannot_read(executor, configuration):
+        return _watched(executor, target, configuration, check)
+    (name, identity), profiled = (
+        graph(),
+        workload().samples if configuration.traits.profiles else (),
+    )
+    facts = [
+        identity,
+        settings_of(configuration, executor.installed(configuration), profiled),
+        configuration.variables,
+        executor.libraries(configuration),
+        describe_machine(executor.graphics.result(), None),
+    ]
+    for _ in range(2):  # a damaged cache of ours must not be blamed on the target
+        try:
+            own = caches.OwnCache(facts, f"{target.label} of {name}")
+        except OSError:  # without a cache, it is only slower
+            return check(configuration), None, ()
+        try:
+            had_engine = bool(caches.snapshot(own.folder, configuration.traits.cache_suffix))
+            checked = _watched(executor, target, replace(configuration, cache=own.folder), check)
+            verdict, built = (
+                checked[0].verdict,
+                caches.snapshot(own.folder, configuration.traits.cache_suffix),
+            )
+            own.finish(keep=bool(built) and not verdict.fault and not checked[0].failure)
+        finally:
+            own.drop_unfinished()
+        if not (had_engine and verdict.fault):
+            break
+    return checked
 
-    @property
-    def had_our_own(self) -> bool:
-        return bool(self._own and self._before)
 
-    def prepare(self, shapes: object) -> Setup:
-        """Call before the session is opened, with whatever its shape profiles come from."""
-        has_theirs = any("cache" in key for key in self.setup.options)
-        if self.target.cache == "own" and not has_theirs and not self._cannot_read():
-            self._use_own(shapes)
-        self._before = self._snapshot()
-        return self.setup
-
-    def finish(self, keep: bool) -> None:
-        """Call once the samples have run, since some engines are only built then."""
-        self._after = self._snapshot()
-        if self._own:
-            self._own.finish(keep and bool(self._after))
-
-    def use(self) -> CacheUse | None:
-        if self.target.cache == "none" or not self.setup.cache:
-            return None
-        return CacheUse(
-            kind=self.target.cache, used=bool(self._before) and self._after == self._before
-        )
-
-    def notes(self) -> list[str]:
-        if not self._replaced():
-            return []
+def _watched(
+    executor: Executor, target: Target, configuration: Configuration, check: Checker
+) -> Checked:
+    """A provider that builds an engine writes it, so a folder that stays the same was used."""
+    if target.cache == "none" or (folder := configuration.cache) is None:
+        return check(configuration), None, ()
+    before = caches.snapshot(folder, configuration.traits.cache_suffix)
+    judgement = check(configuration)
+    after = caches.snapshot(folder, configuration.traits.cache_suffix)
+    if judgement.failure:
+        return judgement, None, ()
+    use = CacheUse(kind=target.cache, used=bool(before) and after == before)
+    if not before.items() <= after.items():
         why = "; this wheel lacks OpenVINO's IR frontend, so it never reads one"
-        return [
-            "the cache was not used: the provider replaced its engine with a new "
-            f"build{why * self._cannot_read()}"
-        ]
-
-    def unchecked(self) -> Skip | None:
-        """A cache that the provider did not even look into has not been audited."""
-        use = self.use()
-        if use is None or use.kind == "own" or use.used or self._replaced():
-            return None
-        return Skip(
+        note = "the cache was not used: the provider replaced its engine with a new build"
+        return judgement, use, (note + why * _cannot_read(executor, configuration),)
+    if use.kind != "own" and not use.used and judgement.verdict.clean:  # it has not been audited
+        unchecked = skip(
             "the cache was not used: it holds no engine for this model and these options",
             "give the precision and -O options that the cache was built with",
         )
+        judgement = Judgement(replace(judgement.run, failure=unchecked))
+    return judgement, use, ()
 
-    def _replaced(self) -> bool:
-        return not self._before.items() <= self._after.items()
 
-    def _cannot_read(self) -> bool:
-        on_cpu = providers.openvino_device(self.setup.options) == "CPU"
-        return self.setup.provider.key == "openvino" and on_cpu and self.runner.offer.lacks_ir
-
-    def _use_own(self, shapes: object) -> None:
-        context, setup = self.context, self.setup
-        self.runner.preload(setup)  # so that the versions of its libraries are known
-        runtime, settings = self.runner.usage()[0], setup.settings(self.runner.offer)
-        facts = [context.identity(), settings, setup.variables, shapes, runtime, context.machine()]
-        with suppress(OSError):  # without a cache, it is only slower
-            self._own = caches.OwnCache(facts, f"{self.target.label} of {context.name}")
-            context.bench.at_end.callback(self._own.drop_unfinished)
-            self.setup = replace(setup, cache=self._own.folder)
-
-    def _snapshot(self) -> caches.Snapshot:
-        cache = self.setup.cache
-        return caches.snapshot(cache, self.setup.provider.cache_suffix) if cache else {}
+def _cannot_read(executor: Executor, configuration: Configuration) -> bool:
+    on_cpu = providers.openvino_device(configuration.own_options) == "CPU"
+    is_openvino = configuration.traits.key == "openvino"
+    return is_openvino and on_cpu and executor.installed(configuration).lacks_ir

@@ -1,70 +1,63 @@
 """Judges outputs that were made elsewhere: by a native engine, an application or PyTorch."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from epaudit.audit.case import Case
-from epaudit.audit.context import Context
-from epaudit.audit.tally import Tally
+from epaudit.audit.checking import Check
+from epaudit.audit.targets import Target, parse_precision
+from epaudit.case.case import Case
+from epaudit.core.configuration import Configuration
+from epaudit.core.run import Run, Workload
+from epaudit.core.stored import read_values
 from epaudit.errors import EpauditError
-from epaudit.model.inputs import images
-from epaudit.model.inputs.adapt import fit_type, to_array
-from epaudit.model.inputs.request import Source, listed
-from epaudit.model.inputs.sources import Gatherer, Given, read_declared
+from epaudit.inputs import images
+from epaudit.inputs.adapt import fit_type, to_array
+from epaudit.inputs.sources import Gatherer, Given, read_declared
 from epaudit.model.signature import Slot
 from epaudit.model.values import Value, name_of
-from epaudit.records import Precision, TargetResult
-from epaudit.runtime import wire
-from epaudit.runtime.transport import read_values
+from epaudit.options import Options
+from epaudit.text import listed
+from epaudit.worker import wire
 
 EXTERNAL = "external"
 
 
-def judge_external(
-    context: Context, case: Case, sources: Sequence[Source], precision: Precision
-) -> TargetResult:
+def check_external(case: Case, options: Options) -> list[Check]:
+    """The outputs that the user gave, as a run that epaudit did not make; or nothing."""
+    made_at = Configuration(Path(), precision=parse_precision(options.outputs_precision))
+    if not options.outputs:
+        return []
     if case.generated:
         raise EpauditError(
             "--outputs can only be judged on the inputs that made them; give them all with --inputs"
         )
-    names = list(wire.manifest(case.samples[0].expected))
+    answers = case.expected.outputs
+    names = list(wire.manifest(answers[0]))
     gatherer = Gatherer([Slot(name, "undefined", None) for name in names], "output")
-    tally, changes = Tally(case, context.judge, precision, keep_all=False), dict[str, None]()
-    count, unchecked = 0, dict[str, None]()
-    for count, gathered in enumerate(gatherer.samples(sources), 1):
-        if count <= len(case.samples):
-            expected = read_values(case.samples[count - 1].expected, gathered)
-            values = {
-                name: _fitted(name, given, expected[name]) for name, given in gathered.items()
-            }
-            tally.add(count - 1, context.bench.save(values), set(values))
+    files, count, changes, unchecked = [], 0, dict[str, None](), dict[str, None]()
+    for count, gathered in enumerate(gatherer.samples(options.outputs), 1):
+        if count <= len(answers):
+            expected = read_values(answers[count - 1], gathered)
+            values = {n: _fitted(n, given, expected[n]) for n, given in gathered.items()}
+            files.append(case.executor.save(values))
             changes.update({f"{n!r}: {c}": None for n, g in gathered.items() for c in g.changes})
             unchecked.update({name: None for name in names if name not in values})
-    if count != len(case.samples):
+    if count != len(answers):
         raise EpauditError(
-            f"--outputs holds {count} samples, but --inputs holds {len(case.samples)}; give one "
+            f"--outputs holds {count} samples, but --inputs holds {len(answers)}; give one "
             "set of outputs for each"
         )
-    notes = [*tally.notes(), *changes]
+    notes = list(changes)
     if unchecked:
         notes.append(f"not given, and so not checked: {listed(unchecked)}")
     if gatherer.ignored:
         notes.append(f"the model has no output for {listed(gatherer.ignored)}, which was left out")
-    return TargetResult(
-        target=EXTERNAL,
-        verdict=tally.worst.verdict,
-        reason=tally.reason(),
-        outputs=tally.outputs(context.pictures),
-        precision=precision,
-        required=True,
-        symptom=tally.worst.symptom,
-        sample=tally.worst_sample,
-        samples=tuple(tally.samples) if count > 1 else (),
-        notes=tuple(notes),
+    judgement = case.judge(
+        Run(made_at, Workload(case.workload.samples), tuple(files)), partial=True
     )
+    return [Check(Target(EXTERNAL, made_at, required=True), judgement, notes=tuple(notes))]
 
 
 def _fitted(name: str, given: Given, expected: Value) -> Value:

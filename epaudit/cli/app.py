@@ -1,24 +1,25 @@
-"""The entry point: parses, dispatches, and turns errors and signals into exit codes."""
+"""The entry point: dispatches, and turns errors and signals into exit codes."""
 
 import io
+import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
+from pathlib import Path
 
-from epaudit.cli.flags import build_parser
+import typer
+
+from epaudit.cli.commands import app
+from epaudit.cli.flags import normalised
 from epaudit.errors import EpauditError
 
-INTERRUPTED = 130
-
-
-def _interrupt(*_: object) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # a second must not cut the clean-up short
-        signal.signal(number, signal.SIG_IGN)
-    raise KeyboardInterrupt
+UNUSABLE, INTERRUPTED = 2, 130
 
 
 def main() -> int:
+    """Run the command line of this process."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads would spin at start-up
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
@@ -38,15 +39,35 @@ def main() -> int:
 
 
 def run(arguments: Sequence[str]) -> int:
+    """The exit code of one command line. Only a fault of a target gives 1."""
+    command = typer.main.get_command(app)
     try:
-        flags = vars(build_parser().parse_args(arguments or ["--help"]))
-        from epaudit.cli import commands
-
-        code: int = getattr(commands, flags.pop("verb"))(flags, arguments)
+        # Not `command.main`, which would exit 1 on a closed pipe.
+        with command.make_context("epaudit", normalised(arguments), obj=arguments) as context:
+            return int(command.invoke(context))
+    except typer.Exit as done:
+        return done.exit_code
+    except typer.TyperException as error:
+        where = getattr(getattr(error, "ctx", None), "command_path", "epaudit")
+        problem = f"{error.format_message().rstrip('.')}; see `{where} --help`"
     except EpauditError as error:
-        sys.stderr.write(f"epaudit: {error}\n")
-        return 2
+        problem = str(error)
     except MemoryError:
-        sys.stderr.write("epaudit: out of memory; give smaller inputs, or fewer targets\n")
-        return 2
-    return code
+        problem = "out of memory; give smaller inputs, or fewer targets"
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        logging.getLogger("epaudit").debug("internal error", exc_info=error)
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        problem = (
+            f"internal error, which says nothing of the model: {error!r} in "
+            f"{Path(place.filename).name}:{place.lineno}; please report it"
+        )
+    sys.stderr.write(f"epaudit: {problem}\n")
+    return UNUSABLE
+
+
+def _interrupt(*_: object) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # a second must not cut the clean-up short
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt

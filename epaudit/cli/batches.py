@@ -1,17 +1,93 @@
 """Runs a command over one file or several. One bad file does not stop the rest."""
 
-from collections.abc import Callable, Sequence
+import os
+import shlex
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from epaudit import api
+from epaudit import api, progress
+from epaudit.cli.display import showing_progress
+from epaudit.cli.flags import Keywords, Output
 from epaudit.cli.printing import Printer
 from epaudit.errors import EpauditError
+from epaudit.inputs.sources import files_of
+from epaudit.model.load import load_model
 from epaudit.privacy import redact
 from epaudit.records import Audit
+from epaudit.report import markdown
 from epaudit.report.saved import audits_json
 from epaudit.report.terminal import audit_text, wrapped
+from epaudit.report.words import printable
 
-_BY_URGENCY = (1, 2, 3, 0)
+BASELINE = ".epaudit"
+_BY_URGENCY = {1: "with a fault", 2: "unusable", 3: "inconclusive", 0: "clean"}
+
+
+class Batch:
+    """The files of one command. `several` is whether the user gave a list or a folder."""
+
+    def __init__(
+        self,
+        files: list[Path],
+        several: bool,
+        keywords: Keywords,
+        output: Output,
+        arguments: Sequence[str],
+        written: Iterable[str | Path] = (),
+    ) -> None:
+        for key in ("bundle", "save_inputs", "model") if several else ():
+            if key in keywords:
+                raise EpauditError(
+                    f"--{key.replace('_', '-')} is for one file; run the command on that alone"
+                )
+        models = [*files, *map(Path, filter(None, [keywords.get("model")]))]
+        written = [*written, *filter(None, map(keywords.get, ("bundle", "save_inputs")))]
+        self.files, self.several = files, several
+        self.printer = Printer(output, files_read(models, keywords, output), written)
+        markdown.check_template(keywords.get("template", markdown.TEMPLATES[0]))
+        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+        shown = {"command": join(["epaudit", *arguments]), "pictures": bool(output.html)}
+        self.keywords: Keywords = keywords | shown
+
+    def audit(self, one: Callable[[Path], Audit]) -> int:
+        """Show each file's audit as it comes, write the reports, and give the exit code."""
+        printer, audits, errors = self.printer, list[Audit](), dict[str, str]()
+        try:
+            for file in self.files:
+                try:
+                    with showing_progress(printer.quiet):
+                        audits.append(one(file))
+                except EpauditError as error:
+                    if not self.several:
+                        raise
+                    errors[redact(str(file))] = redact(str(error))
+                    sys.stderr.write(printable(f"epaudit: {file}: {error}") + "\n")
+                else:
+                    printer.show(audit_text(audits[-1], printer.verbose) + "\n" * self.several)
+        finally:  # even if nobody reads stdout any longer
+            if len(audits) + len(errors) == len(self.files):
+                printer.write(reports(audits, errors, self.keywords, self.several))
+        codes = Counter([*(found.exit_code for found in audits), *[2] * len(errors)])
+        if self.several:
+            counts = ", ".join(
+                f"{codes[c]} {words}" for c, words in _BY_URGENCY.items() if codes[c]
+            )
+            unusable = f" Unusable: {', '.join(errors)}." if errors else ""
+            printer.show(wrapped(f"{codes.total()} files: {counts}.{unusable}") + "\n")
+        return next(code for code in _BY_URGENCY if codes[code])
+
+    def record(self, model: Path, baseline: Path) -> Audit:
+        """Record one model."""
+        if self.several:
+            with suppress(OSError):  # recording then says what is wrong with the path
+                baseline.parent.mkdir(parents=True, exist_ok=True)
+        audit = api.record(model, baseline, **self.keywords)
+        progress.say(f"wrote {baseline}")
+        return audit
 
 
 def expand(operands: Sequence[str], suffixes: Sequence[str]) -> dict[Path, Path]:
@@ -32,60 +108,53 @@ def expand(operands: Sequence[str], suffixes: Sequence[str]) -> dict[Path, Path]
 
 
 def is_batch(operands: Sequence[str]) -> bool:
+    """Whether the command is for several files, even if a folder holds only one."""
     return len(operands) > 1 or Path(operands[0]).is_dir()
 
 
-def audit_each(
-    files: Sequence[Path],
-    audit: Callable[[Path], Audit],
-    printer: Printer,
-    template: str,
-    batch: bool,
-) -> int:
-    audits: list[Audit] = []
-    errors: dict[str, str] = {}
-    for file in files:
-        try:
-            audits.append(audit(file))
-        except EpauditError as error:
-            if not batch:
-                raise
-            errors[redact(str(file))] = redact(str(error))
-            printer.complain(f"epaudit: {file}: {error}")
-        else:
-            printer.show(audit_text(audits[-1], printer.verbose) + "\n" * batch)
-    codes = [found.exit_code for found in audits] + [2] * len(errors)
-    if batch:
-        counts = zip(
-            ("with a fault", "unusable", "inconclusive", "clean"),
-            map(codes.count, _BY_URGENCY),
-            strict=True,
-        )
-        unusable = f" Unusable: {', '.join(errors)}." if errors else ""
-        printer.show(
-            wrapped(
-                f"{len(codes)} files: "
-                f"{', '.join(f'{n} {words}' for words, n in counts if n)}.{unusable}"
-            )
-            + "\n"
-        )
-    write_reports(audits, errors, printer, template, batch)
-    return min(codes, key=_BY_URGENCY.index)
+def files_read(models: list[Path], keywords: Keywords, output: Output) -> list[Path]:
+    """The files that a command reads, which no output may replace."""
+    files = [*models, *files_of([*keywords.get("inputs", ()), *keywords.get("outputs", ())])]
+    paths = (output.json, output.markdown, output.html, output.junit)
+    if any(path and Path(path).is_file() for path in paths):
+        for model in models:
+            with suppress(EpauditError):
+                files += load_model(model).data_files
+    return files
 
 
-def write_reports(
-    audits: list[Audit], errors: dict[str, str], printer: Printer, template: str, batch: bool
-) -> None:
+def baseline_paths(models: dict[Path, Path], output: str | None, several: bool) -> dict[Path, Path]:
+    """Where each of the models that `expand` found is recorded."""
+    if output and not several and not Path(output).is_dir():
+        return dict.fromkeys(models, Path(output))
+    folder = Path(output or ".")
+    if folder.is_file() or folder.suffix == BASELINE:
+        raise EpauditError(f"several models make several baselines; give -o a folder, not {folder}")
+    names = {model: inside.with_suffix(BASELINE) for model, inside in models.items()}
+    counts = Counter(names.values())  # exporters call every model model.onnx
+    paths = {
+        m: folder / (m.absolute().parent.name if counts[n] > 1 else "") / n
+        for m, n in names.items()
+    }
+    if len(set(paths.values())) < len(paths):
+        raise EpauditError("two models would share one baseline's name; record them one by one")
+    return paths
+
+
+def reports(
+    audits: list[Audit], errors: dict[str, str], keywords: Keywords, several: bool
+) -> Mapping[str, Callable[[], str]]:
+    """What writes each form. `errors` are those of the files that could not be audited."""
+    markdown.check_template(template := keywords.get("template", markdown.TEMPLATES[0]))
+
     def junit() -> str:
         from epaudit.report.junit import audit_junit
 
         return audit_junit(audits, errors)
 
-    printer.write(
-        {
-            "json": lambda: audits_json(audits) if batch else audits[0].to_json(),
-            "markdown": lambda: api.render(audits, "markdown", template=template) if audits else "",
-            "html": lambda: api.render(audits, "html"),
-            "junit": junit,
-        }
-    )
+    return {
+        "json": lambda: audits_json(audits) if several else audits[0].to_json(),
+        "markdown": lambda: api.render(audits, "markdown", template=template) if audits else "",
+        "html": lambda: api.render(audits, "html"),
+        "junit": junit,
+    }

@@ -1,129 +1,217 @@
-"""One function for each command. Each takes flags and raw arguments, and gives the exit code."""
+"""The commands. Each gives its exit code, and imports the library only once it is to run."""
 
-import os
-import shlex
-import subprocess
-import tempfile
-from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
+from typing import Annotated, Literal
 
-from epaudit import api
-from epaudit.audit.options import parse_provider_options
-from epaudit.cli import batches
-from epaudit.cli.printing import STDOUT, Flags, Printer
+import typer
+from typer import Argument, Option
+
+import epaudit
+from epaudit.cli.flags import STDOUT, Grouped, Keywords, Output, with_flags
 from epaudit.errors import EpauditError
-from epaudit.files import cache_folder
-from epaudit.model.inputs.request import parse_dims, parse_ranges, parse_shapes
-from epaudit.model.inputs.sources import files_of
-from epaudit.model.load import load_model
-from epaudit.privacy import shareable
-from epaudit.records import Audit
-from epaudit.report import markdown, saved, terminal, words
-from epaudit.report.anonymous import anonymous_audit
-from epaudit.runtime import caches
-from epaudit.system.differences import machine_differences
-from epaudit.verdict.limits import parse_limits
+from epaudit.options import ENV
 
-_BASELINE = ".epaudit"
-_PARSERS: dict[str, Callable[[list[str]], object]] = {
-    "options": parse_provider_options,
-    "shapes": parse_shapes,
-    "dims": parse_dims,
-    "ranges": parse_ranges,
-    "atol": partial(parse_limits, "--atol"),
-    "rtol": partial(parse_limits, "--rtol"),
-}
+_EXIT_CODES = (
+    "Exit codes: 0 no fault; 1 a target diverged or failed; 2 unusable model, input or option; "
+    "3 inconclusive: a target is unstable, or one that was asked for was not checked."
+)
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=f"Start with `epaudit demo`, or `epaudit compare model.onnx`.\n\n{_EXIT_CODES}",
+)
 
 
-def compare(flags: Flags, arguments: Sequence[str]) -> int:
-    model = Path(flags.pop("model"))
-    printer = Printer(flags, _read([model], flags))
-    keywords = _audit_keywords(flags, printer, arguments)
-    return batches.audit_each(
-        [model], lambda path: api.compare(path, **keywords), printer, _template(flags), False
-    )
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"epaudit {epaudit.__version__}")
+        raise typer.Exit
 
 
-def record(flags: Flags, arguments: Sequence[str]) -> int:
-    operands = flags.pop("models")
-    models, batch = batches.expand(operands, (".onnx", ".ort")), batches.is_batch(operands)
-    baselines = _baseline_paths(models, flags.pop("output", None), batch)
-    printer = Printer(flags, _read(list(models), flags), [] if batch else baselines.values())
-    keywords = _audit_keywords(flags, printer, arguments, batch)
-
-    def one(model: Path) -> Audit:
-        if batch:
-            with suppress(OSError):  # recording then says what is wrong with the path
-                baselines[model].parent.mkdir(parents=True, exist_ok=True)
-        audit = api.record(model, baselines[model], **keywords)
-        printer.progress(f"wrote {baselines[model]}")
-        return audit
-
-    return batches.audit_each(list(models), one, printer, _template(flags), batch)
+@app.callback()
+def root(
+    version: Annotated[
+        bool, Option("--version", help="Show the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Audit ONNX Runtime's execution providers: rounding or a fault, and why?"""
 
 
-def verify(flags: Flags, arguments: Sequence[str]) -> int:
-    operands = flags.pop("baselines")
-    files, batch = list(batches.expand(operands, [_BASELINE])), batches.is_batch(operands)
-    printer = Printer(
-        flags, [*files, *_read([Path(flags["model"])] if "model" in flags else [], flags)]
-    )
-    keywords = _audit_keywords(flags, printer, arguments, batch)
-    return batches.audit_each(
-        files, lambda path: api.verify(path, **keywords), printer, _template(flags), batch
-    )
+@app.command(cls=Grouped, epilog=_EXIT_CODES)
+@with_flags
+def compare(
+    context: typer.Context,
+    model: Annotated[str, Argument(metavar="MODEL", help="an .onnx or .ort file")],
+    keywords: Keywords,
+    output: Output,
+) -> int:
+    """Run every usable target, judge it, and explain each fault."""
+    from epaudit.cli.batches import Batch
+
+    batch = Batch([Path(model)], False, keywords, output, context.obj)
+    return batch.audit(lambda path: epaudit.compare(path, **batch.keywords))
 
 
-def bisect(flags: Flags, arguments: Sequence[str]) -> int:
-    printer = Printer(flags, _read([Path(flags["model"])], flags))
-    found = api.bisect(**_keywords(flags, printer))
-    printer.show(terminal.bisection_text(found))
-    printer.write({"json": found.to_json})
-    return 0
+@app.command(cls=Grouped)
+@with_flags
+def env(
+    output: Output,
+    env: Annotated[str | None, Option("--env", metavar="ENV", help=ENV)] = None,
+    diff: Annotated[
+        tuple[str, str] | None, Option("--diff", metavar="A.json B.json", help="show what differs")
+    ] = None,
+) -> int:
+    """Fingerprint this environment, and say why a provider cannot start.
 
+    Without a file, --json and --markdown write to stdout.
+    """
+    from epaudit.cli.display import showing_progress
+    from epaudit.cli.printing import Printer
+    from epaudit.report import facts, markdown, saved, terminal
 
-def env(flags: Flags, arguments: Sequence[str]) -> int:
-    compared = [Path(path) for path in flags.pop("diff", ())]
-    printer = Printer(flags, compared)
-    if compared:
-        if flags or printer.paths:
+    printer = Printer(output, map(Path, diff or ()))
+    if diff:
+        if env or printer.paths:
             raise EpauditError("--diff compares two saved files, and takes no other option")
-        printer.show(
-            terminal.differences_text(machine_differences(*map(saved.read_fingerprint, compared)))
-        )
+        machines = (saved.read_fingerprint(Path(path)) for path in diff)
+        printer.show(terminal.differences_text(facts.machine_differences(*machines)))
         return 0
-    machine = api.fingerprint(**_keywords(flags, printer))
-    if STDOUT not in printer.paths.values():
-        printer.show(terminal.fingerprint_text(machine))
+    with showing_progress(output.quiet):
+        machine = epaudit.fingerprint(env)
     printer.write(
         {"json": machine.to_json, "markdown": lambda: markdown.fingerprint_markdown(machine)}
     )
+    if STDOUT not in printer.paths.values():
+        printer.show(terminal.fingerprint_text(machine))
     return 0
 
 
-def report(flags: Flags, arguments: Sequence[str]) -> int:
-    files = list(batches.expand(flags.pop("audits"), [".json"]))
-    if flags.keys().isdisjoint(("markdown", "html", "junit")):
-        flags["markdown"] = STDOUT
-    printer = Printer(flags, files)
-    audits = [shareable(audit) for file in files for audit in saved.read_audits(file)]
-    if flags.get("anonymize"):
-        audits = [anonymous_audit(audit) for audit in audits]
-    batches.write_reports(audits, {}, printer, _template(flags), True)
+@app.command(cls=Grouped, epilog=_EXIT_CODES)
+@with_flags
+def record(
+    context: typer.Context,
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="models, or folders of them")],
+    keywords: Keywords,
+    output: Output,
+    baseline: Annotated[
+        str | None,
+        Option(
+            "-o", "--output", metavar="FILE", help="a folder for several (default: NAME.epaudit)"
+        ),
+    ] = None,
+) -> int:
+    """Compare, and save the case as a baseline."""
+    from epaudit.cli import batches
+
+    found, several = batches.expand(models, (".onnx", ".ort")), batches.is_batch(models)
+    paths = batches.baseline_paths(found, baseline, several)
+    written = (
+        [] if several else [baseline if baseline == STDOUT else path for path in paths.values()]
+    )
+    batch = batches.Batch(list(found), several, keywords, output, context.obj, written)
+    return batch.audit(lambda model: batch.record(model, paths[model]))
+
+
+@app.command(cls=Grouped, epilog=_EXIT_CODES)
+@with_flags
+def verify(
+    context: typer.Context,
+    baselines: Annotated[
+        list[str], Argument(metavar="FILE...", help="baselines, or folders of them")
+    ],
+    keywords: Keywords,
+    output: Output,
+    model: Annotated[
+        str | None,
+        Option("--model", metavar="PATH", help="default: where it was, or beside the file"),
+    ] = None,
+    allow_model_change: Annotated[
+        bool, Option("--allow-model-change", help="accept a model with another hash")
+    ] = False,
+) -> int:
+    """Run a baseline's case again: is it safe here and now?"""
+    from epaudit.cli import batches
+
+    files, several = batches.expand(baselines, [batches.BASELINE]), batches.is_batch(baselines)
+    keywords |= {"allow_model_change": allow_model_change} | ({"model": model} if model else {})
+    batch = batches.Batch(list(files), several, keywords, output, context.obj)
+    return batch.audit(lambda path: epaudit.verify(path, **batch.keywords))
+
+
+@app.command(cls=Grouped)
+@with_flags
+def bisect(
+    model: Annotated[str, Argument(metavar="MODEL", help="an .onnx or .ort file")],
+    good: Annotated[str, Option("--good", metavar="VERSION")],
+    bad: Annotated[str, Option("--bad", metavar="VERSION")],
+    keywords: Keywords,
+    output: Output,
+    package: Annotated[
+        str, Option("--package", metavar="NAME", help="--env adds requirements to each release")
+    ] = "onnxruntime",
+) -> int:
+    """Find the release that changed a result."""
+    from epaudit.cli.batches import files_read
+    from epaudit.cli.display import showing_progress
+    from epaudit.cli.printing import Printer
+    from epaudit.report.terminal import bisection_text
+
+    printer = Printer(output, files_read([Path(model)], keywords, output))
+    with showing_progress(output.quiet):
+        found = epaudit.bisect(model, good, bad, package=package, **keywords)
+    printer.write({"json": found.to_json})
+    printer.show(bisection_text(found))
     return 0
 
 
-def demo(flags: Flags, arguments: Sequence[str]) -> int:
+@app.command(cls=Grouped)
+@with_flags
+def report(
+    audits: Annotated[
+        list[str], Argument(metavar="FILE...", help="from --json, or folders of them")
+    ],
+    keywords: Keywords,
+    output: Output,
+) -> int:
+    """Render saved audits; several make one table across machines.
+
+    By default, as Markdown on stdout.
+    """
+    from epaudit.cli import batches
+    from epaudit.cli.printing import Printer
+    from epaudit.report.anonymous import anonymous_audit
+
+    files = list(batches.expand(audits, [".json"]))
+    printer = Printer(output if output != Output() else replace(output, markdown=STDOUT), files)
+    found = [audit for file in files for audit in epaudit.load_audits(file)]
+    found = list(map(anonymous_audit, found)) if keywords.get("anonymize") else found
+    printer.write(batches.reports(found, {}, keywords, True))
+    return 0
+
+
+@app.command(cls=Grouped)
+@with_flags
+def demo(
+    output: Output,
+    keep: Annotated[
+        str | None, Option("--keep", metavar="DIR", help="leave the models in this new folder")
+    ] = None,
+) -> int:
+    """Build small example models and compare them, offline."""
+    import tempfile
+
+    from epaudit.cli.printing import Printer
     from epaudit.demo import examples
+    from epaudit.report.terminal import audit_text, wrapped
 
-    printer = Printer(flags)
+    printer = Printer(output)
     with tempfile.TemporaryDirectory(prefix="epaudit-") as temporary:
-        folder = Path(flags.get("keep", temporary))
+        folder = Path(keep or temporary)
         try:
-            folder.mkdir(exist_ok="keep" not in flags)
+            folder.mkdir(exist_ok=not keep)
         except OSError as error:
             raise EpauditError(
                 f"cannot make {folder}: {error.strerror}; give a new folder"
@@ -134,14 +222,23 @@ def demo(flags: Flags, arguments: Sequence[str]) -> int:
             command = " ".join(
                 ["$ epaudit compare", model.name, *(f"-t {t}" for t in example.targets)]
             )
-            printer.show(f"{terminal.wrapped(example.story, '# ', '# ')}\n{command}\n")
-            printer.show(terminal.audit_text(api.compare(model, targets=example.targets)) + "\n")
+            printer.show(wrapped(example.story, "# ", "# ") + f"\n{command}\n")
+            printer.show(audit_text(epaudit.compare(model, targets=example.targets)) + "\n")
     printer.show("Now try your own: epaudit compare model.onnx\n")
     return 0
 
 
-def cache(flags: Flags, arguments: Sequence[str]) -> int:
-    clears, printer = flags["action"] == "clear", Printer(flags)
+@app.command(cls=Grouped)
+def cache(
+    action: Annotated[Literal["list", "clear"], Argument(metavar="[list|clear]")] = "list",
+) -> int:
+    """List or clear the cached environments and engines."""
+    from epaudit.cli.printing import Printer
+    from epaudit.files import cache_folder
+    from epaudit.report import terminal, words
+    from epaudit.runtime import caches
+
+    clears, printer = action == "clear", Printer(Output())
     entries = caches.clear_cache() if clears else caches.cached_entries()
     if entries:
         rows = [[entry.label, entry.kind, words.megabytes(entry.size)] for entry in entries]
@@ -149,62 +246,3 @@ def cache(flags: Flags, arguments: Sequence[str]) -> int:
     total = words.megabytes(sum(entry.size for entry in entries))
     printer.show(f"{'Removed ' * clears}{total} in {cache_folder()}\n")
     return 0
-
-
-def _template(flags: Flags) -> str:
-    template: str = flags.get("template", markdown.TEMPLATES[0])
-    markdown.check_template(template)
-    return template
-
-
-def _read(models: list[Path], flags: Flags) -> list[Path]:
-    """The files that a command reads, which no output may replace."""
-    files = [*models, *files_of([*flags.get("inputs", ()), *flags.get("outputs", ())])]
-    if any(
-        Path(flags[form]).is_file()
-        for form in ("json", "markdown", "html", "junit")
-        if form in flags
-    ):
-        for model in models:
-            with suppress(EpauditError):
-                files += load_model(model).data_files
-    return files
-
-
-def _keywords(flags: Flags, printer: Printer) -> Flags:
-    parsed = {
-        name: _PARSERS[name](value) if name in _PARSERS else value for name, value in flags.items()
-    }
-    return parsed | {"progress": printer.progress}
-
-
-def _audit_keywords(
-    flags: Flags, printer: Printer, arguments: Sequence[str], batch: bool = False
-) -> Flags:
-    for key in ("bundle", "save_inputs", "model") if batch else ():
-        if key in flags:
-            raise EpauditError(
-                f"--{key.replace('_', '-')} is for one file; run the command for that file alone"
-            )
-    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    return _keywords(flags, printer) | {
-        "command": join(["epaudit", *arguments]),
-        "pictures": "html" in printer.paths,
-    }
-
-
-def _baseline_paths(models: dict[Path, Path], output: str | None, batch: bool) -> dict[Path, Path]:
-    if output and not batch and not Path(output).is_dir():
-        return dict.fromkeys(models, Path(output))
-    folder = Path(output or ".")
-    if folder.is_file() or folder.suffix == _BASELINE:
-        raise EpauditError(f"several models make several baselines; give -o a folder, not {folder}")
-    names = {model: inside.with_suffix(_BASELINE) for model, inside in models.items()}
-    counts = Counter(names.values())  # exporters call every model model.onnx
-    paths = {
-        m: folder / (m.absolute().parent.name if counts[n] > 1 else "") / n
-        for m, n in names.items()
-    }
-    if len(set(paths.values())) < len(paths):
-        raise EpauditError("two models would share one baseline's name; record them one by one")
-    return paths

@@ -3,26 +3,26 @@
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
+from rich.console import Console
+from rich.text import Text
+
+from epaudit.cli.flags import STDOUT, Output
 from epaudit.errors import EpauditError
 from epaudit.files import check_destinations, write_text
-from epaudit.report.words import printable
 
-Flags = dict[str, Any]
-STDOUT = "-"
-_FORMATS = ("json", "markdown", "html", "junit")
+_FORMS = ("json", "markdown", "html", "junit")
 
 
 class Printer:
-    """Takes its own flags out of `flags`, and checks its paths before any work is done."""
+    """Checks the paths before any work is done. `written` are the files that the library writes."""
 
     def __init__(
-        self, flags: Flags, read: Iterable[Path] = (), written: Iterable[str | Path] = ()
+        self, output: Output, read: Iterable[Path] = (), written: Iterable[str | Path] = ()
     ) -> None:
-        self.quiet, self.verbose = flags.pop("quiet", False), flags.pop("verbose", False)
-        self.paths: dict[str, str] = {form: flags.pop(form) for form in _FORMATS if form in flags}
-        others = [*written, *(flags[key] for key in ("bundle", "save_inputs") if key in flags)]
+        self.quiet, self.verbose = output.quiet, output.verbose
+        self.paths = {f: path for f in _FORMS if (path := getattr(output, f)) is not None}
+        others = list(written)
         on_stdout = [form for form, path in self.paths.items() if path == STDOUT]
         if on_stdout[1:]:
             raise EpauditError(
@@ -32,26 +32,23 @@ class Printer:
             raise EpauditError(
                 "a bundle, a baseline or saved inputs cannot go to stdout; give a file"
             )
-        self.files = [Path(path) for path in self.paths.values() if path != STDOUT]
-        check_destinations([*self.files, *map(Path, others)], read)
+        files = (path for path in self.paths.values() if path != STDOUT)
+        check_destinations(map(Path, [*files, *others]), read)
         self._stream = sys.stderr if on_stdout else sys.stdout
 
-    def progress(self, message: str) -> None:
-        if not self.quiet:
-            self.complain(message)
-
-    def complain(self, message: str) -> None:
-        sys.stderr.write(f"{printable(message)}\n")
-        sys.stderr.flush()
-
-    def show(self, text: str) -> None:
-        self._stream.write(text)
-        self._stream.flush()
+    def show(self, text: Text | str) -> None:
+        """In colour on a terminal."""
+        console = Console(file=self._stream, markup=False, highlight=False, emoji=False)
+        if console.is_terminal:
+            console.print(text, end="", soft_wrap=True)
+        else:
+            self._stream.write(str(text))
+            self._stream.flush()
 
     def write(self, forms: Mapping[str, Callable[[], str]]) -> None:
         """Every file is tried, even after one has failed."""
         problems = []
-        for form, path in self.paths.items():
+        for form, path in sorted(self.paths.items(), key=lambda item: item[1] == STDOUT):
             try:
                 if path == STDOUT:
                     sys.stdout.buffer.write(forms[form]().encode())

@@ -2,15 +2,16 @@
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from textwrap import shorten
 
-from epaudit.explain.culprit import Cut
+from epaudit.core.run import Run, RunFailed, Workload
+from epaudit.explain.triggers import Shown
 from epaudit.model.weights import weight_bytes
-from epaudit.records import Rounding, Side, Verdict
-from epaudit.runtime.bench import Bench
-from epaudit.runtime.process import Failure, Process
-from epaudit.verdict.judge import worst_verdict
+from epaudit.records import Side, Verdict
+from epaudit.runtime.executor import Executor
+from epaudit.runtime.process import Process
 
 _SECONDS = 30
 _MAX_WEIGHT_BYTES = 256 << 20
@@ -18,60 +19,62 @@ _MAX_WEIGHT_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class Ruling:
-    side: Side
-    words: str
+    """Which side is wrong, and why that is thought."""
+
+    side: Side = "unknown"
+    words: str = ""
     values: Path | None = None  # the specification's outputs
+
+
+NO_RULING = Ruling()
 
 
 class Arbiter:
     """Starts at once, so that onnx loads while the search goes on."""
 
-    def __init__(self, bench: Bench) -> None:
-        self.bench = bench
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
         self._process = self._launch()
 
-    def _launch(self) -> Process:
-        variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        return self.bench.launch(
-            [sys.executable, "-P", "-m", "epaudit.explain.evaluator"], variables
-        )
-
-    def rule(self, cut: Cut, rounding: Rounding) -> Ruling:
-        trial, seen = cut.trial, cut.observation
-        if seen.symptom in ("crash", "hang"):
-            return Ruling("target", f"a {seen.symptom} is never right")
-        if seen.verdict is Verdict.UNSTABLE:
-            return Ruling("unknown", "")
-        assert trial.subject.proto
-        if weight_bytes(trial.subject.proto) > _MAX_WEIGHT_BYTES:
-            return Ruling("unknown", "the culprit is too large for onnx.reference")
+    def rule(self, shown: Shown) -> Ruling:
+        """On the worst call of a fault."""
+        case, fault = shown.case, shown.fault
+        if fault.symptom in ("crash", "hang"):
+            return Ruling("target", f"a {fault.symptom} is never right")
+        if fault.verdict is Verdict.UNSTABLE or case.reference.proto is None:
+            return NO_RULING
+        if weight_bytes(case.reference.proto) > _MAX_WEIGHT_BYTES:
+            return Ruling(words="the culprit is too large for onnx.reference")
         if not self._process.alive:
             self._process = self._launch()
-        values = self.bench.store.new_path(".values")
-        request = {
-            "do": "run",
-            "model": trial.subject.path,
-            "inputs": trial.inputs,
-            "output": values,
-        }
+        values, call = (
+            self.executor.store.new_path(".values"),
+            fault.run.workload.calls[fault.worst_call],
+        )
+        model = case.reference.configuration.model
+        request = {"do": "run", "model": model, "inputs": call.inputs, "output": values}
         try:
-            self.bench.ask(self._process, request, "run", _SECONDS)
-        except Failure as failure:
+            self.executor.ask(self._process, request, "run", _SECONDS)
+        except RunFailed as error:
             return Ruling(
-                "unknown", f"onnx.reference cannot run the culprit ({failure.message[:80]})"
+                words=f"onnx.reference cannot run the culprit ({shorten(str(error), 90)})"
+            )
+        once = Workload((call,))
+        by_the_book = replace(case, expected=Run(case.expected.configuration, once, (values,)))
+
+        def agrees(run: Run, got: Path | None) -> bool:
+            return bool(
+                got and by_the_book.judge(Run(run.configuration, once, (got,))).verdict.clean
             )
 
-        def agrees(got: Path | None, at: Rounding) -> bool:
-            return (
-                got is not None
-                and worst_verdict(trial.judge.judge(trial.inputs, values, got, at)).clean
-            )
-
-        reference, target = agrees(trial.expected, "fp32"), agrees(seen.got, rounding)
-        if reference == target:
-            return Ruling(
-                "unknown", f"onnx.reference agrees with {'both' if target else 'neither'}"
-            )
+        reference = agrees(case.expected, case.expected.by_sample[call.sample])
+        if reference == agrees(fault.run, fault.got):
+            return Ruling(words=f"onnx.reference agrees with {'both' if reference else 'neither'}")
         if reference:
             return Ruling("target", "onnx.reference agrees with the reference", values)
         return Ruling("reference", "onnx.reference agrees with the target", values)
+
+    def _launch(self) -> Process:
+        variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        command = [sys.executable, "-P", "-m", "epaudit.explain.evaluator"]
+        return self.executor.launch(command, variables)

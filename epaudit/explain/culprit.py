@@ -4,66 +4,119 @@ Tapping the tensors instead would block the very fusions that are often at fault
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from epaudit.explain.lab import Lab, Observation, Trial, minimise
+from epaudit import progress
+from epaudit.case.branches import along_branches
+from epaudit.core.configuration import Configuration
+from epaudit.core.run import RunFailed
+from epaudit.explain.cuts import FEW, Cuts
+from epaudit.explain.experiments import minimise
+from epaudit.explain.triggers import Shown
 from epaudit.model import graph
-from epaudit.model.cutting import Cutter
 from epaudit.model.proto import NodeProto
-from epaudit.model.signature import Slot, input_slots
-from epaudit.records import Verdict
-from epaudit.runtime import wire
-from epaudit.runtime.process import Failure
-from epaudit.runtime.setups import Setup
-from epaudit.runtime.subject import Subject
-from epaudit.runtime.transport import shapes_in
-from epaudit.verdict.judge import Judge
+from epaudit.records import Culprit, CulpritNode
+from epaudit.runtime.workspace import OutOfTime
 
-_SIZED_BY_VALUES = {"NonZero", "NonMaxSuppression", "Unique", "Compress", "Loop", "If", "Range"}
-_FEW = 48  # nodes: few enough to keep all their values, and to drop them one at a time
+_DRAWN_NODES = 40
 
 
 @dataclass(frozen=True)
-class Cut:
+class Located:
+    """A cut that shows a fault."""
+
+    shown: Shown
     nodes: tuple[NodeProto, ...]
-    trial: Trial
-    observation: Observation
+    minimal: bool = False
+    probes: int = 0
 
+    @property
+    def values(self) -> frozenset[str]:
+        """What its nodes make. Unlike a node's name, that is never absent or shared."""
+        return frozenset(name for node in self.nodes for name in node.output if name)
 
-class Search:
-    """`best` is always a cut that has shown the fault, so the search can stop at any moment."""
-
-    def __init__(self, lab: Lab, trial: Trial, setup: Setup, fault: Observation) -> None:
-        assert trial.subject.proto
-        self.lab, self.whole, self.setup, self.fault = lab, trial, setup, fault
-        self.cutter = cutter = Cutter(trial.subject.proto)
-        self.best = Cut(tuple(cutter.nodes), trial, fault)
-        self.minimal = False
-        self._files = {name: file for file in trial.inputs for name in wire.manifest(file)}
-        self._answers: dict[tuple[int, ...], bool] = {}
-        self._must_matter = False
-        self._static = not any(slot.dynamic for slot in input_slots(cutter.model)) and all(
-            node.op_type not in _SIZED_BY_VALUES for node in cutter.nodes
+    @property
+    def culprit(self) -> Culprit:
+        """Its record, with no side or optimiser named yet."""
+        nodes = [node for node in self.nodes if node.op_type != "Constant"]
+        made_by = {name: graph.label(n) for n in nodes[:_DRAWN_NODES] for name in n.output if name}
+        drawn = (
+            CulpritNode(
+                name=graph.label(node),
+                op=node.op_type,
+                after=tuple(dict.fromkeys(made_by[n] for n in graph.reads(node) if n in made_by)),
+            )
+            for node in nodes[:_DRAWN_NODES]
+        )
+        return Culprit(
+            nodes=tuple(map(graph.label, nodes)),
+            optimizers=(),
+            wrong_side="unknown",
+            minimal=self.minimal,
+            graph=tuple(drawn),
+            probes=self.probes,
         )
 
-    def run(self) -> None:
-        cutter, start = self.cutter, self.best
+
+def locate(shown: Shown, apart_from: Set[str] = frozenset()) -> Located | None:
+    """The culprit, or the best cut so far when time ends. None if no cut shows the fault.
+
+    With `apart_from`, it is any fault outside the nodes that make those values.
+    """
+    configuration, executor = (
+        replace(shown.fault.run.configuration, cache=None),
+        shown.case.executor,
+    )
+    before = executor.executed
+    if (flat := along_branches(shown.case)) is not shown.case:
+        seen = flat.check(configuration)
+        shown = (
+            replace(shown, case=flat, fault=seen) if seen.against(shown.fault) == "same" else shown
+        )
+    search = _Search(shown, configuration)
+    with suppress(OutOfTime):
+        search.run(apart_from)
+    return search.best and replace(search.best, probes=executor.executed - before)
+
+
+class _Search:
+    """`best` is always a cut that has shown the fault, so the search can stop at any moment."""
+
+    def __init__(self, whole: Shown, configuration: Configuration) -> None:
+        self.whole, self.configuration, self.fault = whole, configuration, whole.fault
+        self.cuts = Cuts(whole.case)
+        self.best: Located | None = None
+        self._answers: dict[tuple[int, ...], bool] = {}
+        self._must_matter = False
+
+    def run(self, apart_from: Set[str]) -> None:
+        cutter = self.cuts.cutter
         wrong = [o.name for o in self.fault.outputs if not o.verdict.clean] or cutter.outputs
         behind = sorted(cutter.upstream(wrong, lambda name: True))
-        varying = [i for i in behind if not cutter.variable.isdisjoint(cutter.nodes[i].output)]
-        chosen = self._shrink(varying or behind)
-        if self.best is not start and not self._matters(chosen, self.best.observation):
+        nodes = [i for i in behind if not cutter.variable.isdisjoint(cutter.nodes[i].output)]
+        nodes = [i for i in nodes or behind if apart_from.isdisjoint(cutter.nodes[i].output)]
+        if apart_from and not self._finds_another(nodes):
+            return
+        chosen = self._shrink(nodes)
+        if self.best and not self.cuts.spoils(chosen, self.best.shown.fault, self.fault.verdict):
             # A real difference, but one that never reaches the outputs. Ask that of every cut.
-            self.best, self._answers, self._must_matter = start, {}, True
-            chosen = self._shrink(varying or behind)
-        self.minimal = len(chosen) <= _FEW and (self._fails(chosen) or len(cutter.nodes) == 1)
+            self.best, self._answers, self._must_matter = None, {}, True
+            chosen = self._shrink(nodes)
+        if len(chosen) <= FEW and self._fails(chosen) and self.best:
+            self.best = replace(self.best, minimal=True)
+        elif len(cutter.nodes) == 1:
+            self.best = Located(self.whole, tuple(cutter.nodes), minimal=True)
 
-    def spoils(self, chosen: Sequence[int]) -> bool:
-        """Whether these nodes are wrong on their own, in a way that reaches the outputs."""
-        cut = self._faulty_cut(chosen) if chosen else None
-        return cut is not None and self._matters(chosen, cut.observation)
+    def _finds_another(self, nodes: list[int]) -> bool:
+        """Whether these nodes have a fault of their own, which is then the one to follow."""
+        with suppress(RunFailed):
+            seen = self.cuts.case_of(nodes).check(self.configuration) if nodes else None
+            if seen and seen.verdict.fault and self.cuts.spoils(nodes, seen, seen.verdict):
+                self.fault = seen
+                return True
+        return False
 
     def _shrink(self, nodes: list[int]) -> list[int]:
         # Halves first: each success halves the cost of all later probes.
@@ -77,95 +130,29 @@ class Search:
         nodes = nodes[: 1 + bisect_left(lengths, True, key=lambda n: self._fails(nodes[:n]))]
         lengths = range(1, len(nodes))
         nodes = nodes[-1 - bisect_left(lengths, True, key=lambda n: self._fails(nodes[-n:])) :]
-        nodes = minimise(nodes, self._fails, finest=1 if len(nodes) <= _FEW else len(nodes) // 8)
-        return minimise(nodes, self._fails) if len(nodes) <= _FEW else nodes
+        nodes = minimise(nodes, self._fails, finest=1 if len(nodes) <= FEW else len(nodes) // 8)
+        return minimise(nodes, self._fails) if len(nodes) <= FEW else nodes
 
     def _fails(self, chosen: Sequence[int]) -> bool:
         key = tuple(chosen)
         if key not in self._answers:
             self._answers[key] = self._probe(chosen)
+            left = len(self.best.nodes) if self.best else len(self.cuts.cutter.nodes)
+            halvings = len(self.cuts.cutter.nodes).bit_length()
+            progress.count(f"{left:,} nodes left", halvings - left.bit_length() + 1, halvings)
         return self._answers[key]
 
     def _probe(self, chosen: Sequence[int]) -> bool:
-        cut = self._faulty_cut(chosen)
-        if cut is None or (self._must_matter and not self._matters(chosen, cut.observation)):
+        try:
+            case = self.cuts.case_of(chosen)
+        except RunFailed:
+            return False  # the reference cannot run this cut, so it says nothing
+        seen, cutter = case.check(self.configuration), self.cuts.cutter
+        if seen.against(self.fault) != "same" or (
+            self._must_matter and not self.cuts.spoils(chosen, seen, self.fault.verdict)
+        ):
             return False
-        if len(cut.nodes) <= len(self.best.nodes):
-            self.best = cut
-        return True
-
-    def _faulty_cut(self, chosen: Sequence[int]) -> Cut | None:
-        cutter = self.cutter
-        try:
-            self._compute(cutter.needs(cutter.closed(chosen)))
-            subject, inputs = self._cut(chosen, cutter.gives(chosen), self._files)
-            limits = self.whole.judge.limits.for_cut(cutter.outputs)
-            trial = Trial(subject, Judge(subject, limits), inputs, subject.expect(inputs))
-        except Failure:
-            return None  # the reference cannot run this cut, so it says nothing
-        observation = self.lab.observe(trial, self.setup)
-        trial.judge.envelope.close()
-        if observation.against(self.fault) != "same":
-            return None
         nodes = tuple(cutter.nodes[index] for index in cutter.closed(chosen))
-        return Cut(nodes, trial, observation)
-
-    def _compute(self, names: Iterable[str]) -> None:
-        """Have the reference's values of `names` at hand, starting from those already known."""
-        missing = [name for name in names if name not in self._files]
-        if not missing:
-            return
-        cutter = self.cutter
-        nodes = cutter.upstream(missing, lambda name: name not in self._files)
-        if len(nodes) <= _FEW:
-            made = (name for index in sorted(nodes) for name in cutter.nodes[index].output)
-            missing = [name for name in made if name in cutter.variable]
-        subject, inputs = self._cut(nodes, missing, self._files)
-        self._files = dict.fromkeys(missing, subject.expect(inputs)) | self._files
-
-    def _cut(
-        self, chosen: Iterable[int], outputs: list[str], files: dict[str, Path]
-    ) -> tuple[Subject, list[Path]]:
-        cutter, whole = self.cutter, self.whole.subject
-        order = cutter.closed(list(chosen))
-        needs = cutter.needs(order)
-        inputs = list(dict.fromkeys([*(files[name] for name in needs), *self.whole.inputs]))
-        shapes = shapes_in(inputs)
-        slots = {name: self._slot(whole.slots[name], shapes.get(name)) for name in needs}
-        for name in outputs:
-            if whole.slots[name].kind == "tensor" and name in whole.dtypes:
-                slots[name] = replace(whole.slots[name], dims=None)
-        return Subject(whole.reference, cutter.cut(order, slots, outputs), whole=whole), inputs
-
-    def _slot(self, inferred: Slot, shape: tuple[int, ...] | None) -> Slot:
-        """Dynamic dimensions stay dynamic: fixing them hides some faults."""
-        if shape is None:
-            return inferred
-        if self._static:
-            return replace(inferred, dims=shape)
-        known = inferred.dims is not None and inferred.fits(shape)
-        return inferred if known else replace(inferred, dims=(None,) * len(shape))
-
-    def _matters(self, chosen: Sequence[int], observation: Observation) -> bool:
-        """Whether the target's values from this cut spoil the outputs on the reference too."""
-        cutter, whole = self.cutter, self.whole
-        wrong = {output.name for output in observation.outputs if not output.verdict.clean}
-        if observation.got is None or not wrong.isdisjoint(cutter.outputs):
-            return True
-        given = set(cutter.gives(chosen))
-        outputs = sorted(name for name in cutter.outputs - given if name in cutter.made_by)
-        rest = cutter.upstream(outputs, lambda name: name not in given)
-        try:
-            subject, inputs = self._cut(
-                rest, outputs, self._files | dict.fromkeys(given, observation.got)
-            )
-            got = subject.expect(inputs)
-        except Failure:
-            return True  # they even break it
-        results = whole.judge.judge(whole.inputs, whole.expected, got, self.setup.rounding)
-        spoiled = (Verdict.DIVERGED, self.fault.verdict)
-        return any(result.name in outputs and result.verdict in spoiled for result in results)
-
-
-def node_labels(cut: Cut) -> list[str]:
-    return [graph.label(node) for node in cut.nodes if node.op_type != "Constant"]
+        if self.best is None or len(nodes) <= len(self.best.nodes):
+            self.best = Located(replace(self.whole, case=case, fault=seen), nodes)
+        return True

@@ -9,9 +9,9 @@ from onnx import version_converter
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
+from epaudit.core.stored import read_values
 from epaudit.model import graph
-from epaudit.runtime import serving, wire
-from epaudit.runtime.transport import read_values
+from epaudit.worker import serving, wire
 
 _FIRST_DEQUANTIZE = 19  # onnx.reference has no DequantizeLinear for earlier opsets
 

@@ -1,143 +1,140 @@
-"""Explains one fault within a budget, and keeps the best that it has when the budget ends."""
+"""Explains one fault, step by step. What is known when the budget ends is kept."""
 
-import json
-from dataclasses import replace
+from collections.abc import Callable, Set
+from dataclasses import dataclass, replace
 
-from msgspec.structs import replace as changed
-
-from epaudit.explain.arbiter import Arbiter, Ruling
-from epaudit.explain.causes import Causes
-from epaudit.explain.culprit import Cut, Search, node_labels
-from epaudit.explain.lab import Lab, Observation, Trial
+from epaudit import progress
+from epaudit.case.case import Case
+from epaudit.core.run import RunFailed
+from epaudit.explain.arbiter import NO_RULING, Arbiter, Ruling
+from epaudit.explain.causes import find_cause
+from epaudit.explain.culprit import Located, locate
+from epaudit.explain.experiments import Cure, Experiments
 from epaudit.explain.optimizers import guilty_optimizers
-from epaudit.explain.ranges import harmful_weight
-from epaudit.model import graph
-from epaudit.records import Cause, Culprit, CulpritNode, Verdict
-from epaudit.runtime.bench import OutOfTime
-from epaudit.runtime.process import Failure
-from epaudit.runtime.setups import Setup
+from epaudit.explain.ranges import keeping, out_of_range
+from epaudit.explain.triggers import Shown, narrow
+from epaudit.records import Experiment, Verdict
+from epaudit.runtime.workspace import OutOfTime
+from epaudit.verdict.judge import Judgement
 
-_DRAWN_NODES = 40
+OUT_OF_TIME = "the explanation ran out of time, so this is the best so far; raise --explain-budget"
+_FOR_THE_SEARCH = 0.85  # of the time that is left; naming the optimiser and the side take the rest
 
 
-class Investigation:
-    def __init__(self, lab: Lab, trial: Trial, setup: Setup, fault: Observation) -> None:
-        self.lab, self.trial, self.fault = lab, trial, fault
-        self.setup = replace(setup, cache=None)
-        self.cut = Cut((), trial, fault)  # the smallest graph that is known to show the fault
-        self.ruling = Ruling("unknown", "")
-        self.cause: Cause | None = None
-        self.culprit: Culprit | None = None
-        self.notes: list[str] = []
-        self.reproducible = True
-        self._causes = Causes(lab, trial, self.setup, fault)
-        self._optimizers: tuple[str, ...] = ()
+@dataclass(frozen=True)
+class Explanation:
+    """What is known of one fault."""
 
-    def run(self, seconds: float, arbiter: Arbiter, *, cached: bool, settled: bool) -> None:
-        """`cached`: the run used a user's engine. `settled`: it is known to repeat itself."""
-        search, probes = None, self.lab.probes
-        try:
-            with self.lab.bench.within(seconds):
-                if (settled and not cached) or self._shows_again(cached):
-                    self.cause = self._causes.find()
-                    if self.trial.subject.proto:
-                        self.lab.bench.say("  cutting the graph")
-                        search = Search(self.lab, self.trial, self.setup, self.fault)
-                        search.run()
-                        self.cut = search.best
-                    self._name_optimizers()
-                    if search:
-                        self.ruling = arbiter.rule(self.cut, self.setup.rounding)
-                        self._note_overflow(search)
-        except OutOfTime:
-            self.notes.append(
-                "the explanation ran out of time, so this is the best so far; raise "
-                "--explain-budget"
-            )
-        except Failure as failure:
-            self.notes.append(
-                f"the explanation stopped, as the reference failed: {failure.message}"
-            )
-        if search and (search.best.trial is not self.trial or search.minimal):
-            self.cut = search.best
-            self.culprit = self._culprit(search, self.lab.probes - probes)
-        self._conclude()
+    shown: Shown  # the whole model, on the fewest calls that show it
+    cure: Cure | None = None
+    blunter: Cure | None = None  # what cured the whole model, before `cure` was narrowed from it
+    located: Located | None = None
+    ruling: Ruling = NO_RULING
+    experiments: tuple[Experiment, ...] = ()
+    reproducible: bool = True
+    stopped: str = ""  # why it is unfinished
 
-    def _shows_again(self, cached: bool) -> bool:
-        change = "a fresh build" if cached else "the same run again"
-        if not self._causes.cures(change, self.setup):
-            return True
-        self.reproducible = False
-        if cached:
-            summary = "the engine cache is stale: a fresh build of this model is right"
-            self.cause = Cause(
-                kind="stale-cache",
-                summary=summary,
-                fix="empty the cache folder, or use one for each model and set of options",
-            )
-        else:
-            self.cause = Cause(
-                kind="intermittent", summary="a new session did not show it again", fix=""
-            )
-        return False
+    @property
+    def smallest(self) -> Shown:
+        """The least that shows it."""
+        return self.located.shown if self.located else self.shown
 
-    def _name_optimizers(self) -> None:
-        if not self.cause or self.cause.kind != "optimizer":
-            return
-        names = guilty_optimizers(self.lab, self.cut.trial, self.setup)
-        if self.cut.trial is not self.trial:
-            without = replace(self.setup, disabled=names)
-            if not names or not self._causes.cures(f"without {', '.join(names)}", without):
-                names = guilty_optimizers(self.lab, self.trial, self.setup)
-        if names:
-            self._optimizers = names
-            self.cause = Cause(
-                kind="optimizer",
-                summary=f"the graph optimiser{'s' if names[1:] else ''} {', '.join(names)}",
-                fix=f"ort.InferenceSession(..., disabled_optimizers={json.dumps(names)})",
-            )
 
-    def _note_overflow(self, search: Search) -> None:
-        named = self.cause and self.cause.kind == "range"
-        if named or self.setup.precision != "fp16" or self.fault.failure:
-            return
-        if weight := harmful_weight(search):
-            self.notes.append(f"{weight}; the nodes that use it spoil the outputs on their own")
+Step = Callable[[Explanation], Explanation]
 
-    def _culprit(self, search: Search, probes: int) -> Culprit:
-        nodes = [node for node in self.cut.nodes if node.op_type != "Constant"][:_DRAWN_NODES]
-        made_by = {name: graph.label(node) for node in nodes for name in node.output if name}
-        drawn = (
-            CulpritNode(
-                name=graph.label(node),
-                op=node.op_type,
-                after=tuple(dict.fromkeys(made_by[n] for n in graph.reads(node) if n in made_by)),
-            )
-            for node in nodes
-        )
-        return Culprit(
-            nodes=tuple(node_labels(self.cut)),
-            optimizers=self._optimizers,
-            wrong_side=self.ruling.side,
-            minimal=search.minimal,
-            arbiter=self.ruling.words,
-            graph=tuple(drawn),
-            probes=probes,
-        )
 
-    def _conclude(self) -> None:
-        cause, experiments = self.cause, tuple(self._causes.experiments)
-        # What made the target agree with a wrong reference is no fix. An overflow that the CPU
-        # provider hides is the model's own, whatever the specification says of it.
-        if self.ruling.side == "reference" and not (cause and cause.kind == "range"):
-            runtime = self.trial.subject.reference.runner.offer.runtime
-            summary = (
-                f"the reference, {runtime.package} {runtime.version}, is wrong here, not the target"
-            )
-            cause = Cause(kind="reference", summary=summary, fix="")
-        elif cause is None and self.fault.verdict is Verdict.UNSTABLE:
-            summary = f"the model itself magnifies {self.setup.precision} rounding on these inputs"
-            cause = Cause(kind="sensitive", summary=summary, fix="")
-        elif cause is None and experiments:
-            cause = self._causes.unknown()
-        self.cause = cause and changed(cause, experiments=experiments)
+def investigate(case: Case, fault: Judgement, arbiter: Arbiter) -> Explanation:
+    """The fault that makes a judgement bad."""
+    steps = (_narrowed, _with_cause, _with_culprit, _made_specific, lambda e: _ruled(e, arbiter))
+    return _through(Explanation(Shown(case, fault)), steps)
+
+
+def investigate_another(shown: Shown, known: Set[str], arbiter: Arbiter) -> Explanation | None:
+    """A fault outside the nodes that make the `known` values. Its cause is sought on its cut."""
+    progress.say("  looking for another fault")
+    if (located := locate(shown, known)) is None:
+        return None
+    steps = (_with_cause, _made_specific, lambda e: _ruled(e, arbiter))
+    return _through(Explanation(shown, located=located), steps)
+
+
+def _through(known: Explanation, steps: tuple[Step, ...]) -> Explanation:
+    try:
+        for step in steps:
+            known = step(known) if known.reproducible else known
+    except OutOfTime:
+        return replace(known, stopped=OUT_OF_TIME)
+    except RunFailed as error:
+        return replace(known, stopped=f"the explanation stopped, as the reference failed: {error}")
+    return known
+
+
+def _narrowed(known: Explanation) -> Explanation:
+    tests = Experiments(known.shown.case, known.shown.fault)
+    cached, fresh = known.shown.fault.run.configuration.cache, tests.configuration
+    if cached and tests.cures("a fresh build", fresh):
+        summary = "the engine cache is stale: a fresh build of this model is right"
+        cure = Cure("stale-cache", summary, fresh)
+    elif shown := narrow(tests):
+        return replace(known, shown=shown, experiments=tuple(tests.made))
+    else:
+        tests.note("the same calls again", "cured")
+        cure = Cure("intermittent", "a new session did not show it again")
+    return replace(known, cure=cure, reproducible=False, experiments=tuple(tests.made))
+
+
+def _with_cause(known: Explanation) -> Explanation:
+    shown = known.smallest
+    tests = Experiments(shown.case, shown.fault)
+    if shown.case.workload.concurrency > 1:  # `narrow` has tried one thread
+        tests.note("one thread", "cured")
+        summary = "concurrent calls: it goes away when one thread calls at a time"
+        cure = Cure("concurrency", summary, tests.configuration, specific=True)
+    else:
+        cure = find_cause(tests) or tests.uncured()
+    if known.located and cure.kind == "dynamic-shapes":  # a cut's inputs are not the model's
+        cure = replace(cure, configuration=None)
+    return replace(known, cure=cure, experiments=(*known.experiments, *tests.made))
+
+
+def _with_culprit(known: Explanation) -> Explanation:
+    executor = known.shown.case.executor
+    if known.shown.case.reference.proto is None:
+        return known
+    progress.say("  cutting the graph")
+    with executor.within(_FOR_THE_SEARCH * executor.seconds_left):
+        located = locate(known.shown)
+        cut_short = executor.seconds_left <= 0
+    return replace(known, located=located, stopped=OUT_OF_TIME if cut_short else "")
+
+
+def _made_specific(known: Explanation) -> Explanation:
+    """A second fault can hide a cure on the whole model, or leave only a blunt one."""
+    cure, shown, located = known.cure, known.smallest, known.located
+    if cure is None or cure.specific or shown.fault.verdict is Verdict.UNSTABLE:
+        return known
+    tests, better = Experiments(shown.case, shown.fault), None
+    if cure.kind == "unknown" and located and shown.case is not known.shown.case:
+        found = find_cause(tests)
+        cure = found if found and found.kind != "dynamic-shapes" else cure
+    if cure.kind == "optimizer":
+        better = guilty_optimizers(shown.case, tests.configuration)
+    elif cure.kind == "precision" and located and located.minimal and tests.configuration.converts:
+        kept = keeping(tests.configuration, list(located.culprit.nodes))
+        better = out_of_range(tests)
+        if not (better and better.configuration) and tests.cures("its nodes kept in fp32", kept):
+            summary = "fp16 in these nodes: it goes away with them kept in fp32"
+            better = Cure("precision", summary, kept, specific=True)
+    return replace(known, cure=better or cure, blunter=cure)
+
+
+def _ruled(known: Explanation, arbiter: Arbiter) -> Explanation:
+    ruling, cure = arbiter.rule(known.smallest), known.cure
+    # What made the target agree with a wrong reference is no cure. An overflow that the CPU
+    # provider hides is the model's own, whatever the specification says of it.
+    if ruling.side != "reference" or (cure and cure.kind == "range"):
+        return replace(known, ruling=ruling)
+    case = known.shown.case
+    runtime = case.executor.installed(case.reference.configuration).runtime
+    summary = f"the reference, {runtime.package} {runtime.version}, is wrong here, not the target"
+    return replace(known, ruling=ruling, cure=Cure("reference", summary), blunter=None)

@@ -4,22 +4,28 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from epaudit.explain.culprit import Search
-from epaudit.explain.lab import Lab, Observation, Trial, minimise
+from epaudit import progress
+from epaudit.case.branches import along_branches
+from epaudit.case.case import Case
+from epaudit.core.configuration import Configuration
+from epaudit.core.run import Workload
+from epaudit.core.stored import read_values
+from epaudit.explain.experiments import Cure, Experiments, minimise
 from epaudit.model import graph
 from epaudit.model.cutting import Cutter, tapped
-from epaudit.model.halving import widened
+from epaudit.model.halving import holds_narrow_floats, widened
 from epaudit.model.proto import ModelProto, TensorProto
 from epaudit.model.values import FP16_MAX
 from epaudit.model.weights import pieces
-from epaudit.records import Cause, Verdict
-from epaudit.runtime.setups import Setup
+from epaudit.records import Verdict
 
 _FP16_NORMAL = 2.0**-14  # below this, float16 loses its bits one by one
 
 
 @dataclass(frozen=True)
 class Stray:
+    """A weight or tensor that lies outside the range of float16."""
+
     name: str
     noun: str
     peak: float
@@ -30,70 +36,74 @@ class Stray:
         return f"the {self.noun} {self.name!r} stays below {self.peak:.3g}, where fp16 underflows"
 
 
-def converted_range(lab: Lab, trial: Trial, setup: Setup, fault: Observation) -> Cause | None:
-    """For a float32 model on an fp16 target."""
-    subject = trial.subject
-    assert subject.proto
-    cutter = Cutter(subject.proto)
-    strays = _strays(trial, cutter.model)
-
-    def observe(kept: list[Stray]) -> Observation:
-        model = lab.bench.store.save(subject.in_fp16(set(_nodes_around(cutter, kept))))
-        typed = setup if setup.converts else replace(setup, precision="fp32")
-        return lab.observe(trial, typed, model=model, rounding=setup.rounding)
-
-    # A provider's own fp16 mode cannot keep single nodes wide. The converted model stands in for
-    # it, provided that it has the same fault.
-    if not strays or not (setup.converts or observe([]).against(fault) == "same"):
+def out_of_range(tests: Experiments) -> Cure | None:
+    """Whether keeping some values in float32 cures the fault."""
+    model, given = tests.case.reference.proto, tests.configuration
+    if model is None or tests.fault.failure or given.widened:
         return None
-    best = observe(strays).verdict
+    if holds_narrow_floats(model) and not given.converts:
+        return _native(tests)
+    if given.rounding not in ("fp16", "fp16 sums"):
+        return None
+    change = "values outside fp16's range kept in fp32"
+    progress.say(f"  trying {change}")
+    cure = _converted(tests)
+    tests.note(change, "cured" if cure else "inconclusive")
+    return cure
+
+
+def keeping(configuration: Configuration, nodes: list[str]) -> Configuration:
+    """With these nodes in fp32 too.
+
+    A provider's own fp16 mode cannot keep single nodes wide, so a converted model stands in for it.
+    """
+    keep = tuple(dict.fromkeys([*(configuration.keep or ()), *nodes]))
+    precision = configuration.precision if configuration.traits.converts else "fp32"
+    return replace(configuration, keep=keep, precision=precision)
+
+
+def _converted(tests: Experiments) -> Cure | None:
+    """For a float32 model on an fp16 target."""
+    case, fault, given = tests.case, tests.fault, tests.configuration
+    flat = along_branches(case)
+    assert flat.reference.proto
+    cutter = Cutter(flat.reference.proto)
+
+    def kept(some: list[Stray]) -> Configuration:
+        return keeping(given, [graph.label(cutter.nodes[i]) for i in _around(cutter, some)])
+
+    strays = [s for s in _strays(flat, cutter.model) if kept([s]) != kept([])]
+    if not strays or not (given.converts or case.check(kept([])).against(fault) == "same"):
+        return None
+    best = case.check(kept(strays)).verdict
     if best.severity >= fault.verdict.severity or best is Verdict.SKIPPED:
         return None
     enough = (Verdict.IDENTICAL, Verdict.NOISE, best)
-    needed = minimise(strays, lambda kept: observe(kept).verdict in enough)
+    needed = minimise(strays, lambda some: case.check(kept(some)).verdict in enough)
     # An overflow travels on through the tensors after it. The one to name is where it starts.
     names = {stray.name for stray in strays}
     chain = cutter.upstream([needed[0].name], names.__contains__)
     first = next((s for s in strays if cutter.made_by.get(s.name) in chain), needed[0])
-    needed = [first, *(stray for stray in needed if stray is not first)]
-    others = (
-        f" ({len(needed) - 1} more: {', '.join(s.name for s in needed[1:4])})" if needed[1:] else ""
-    )
-    if not best.clean:
-        summary = f"{needed[0]}{others}; with that kept in fp32, the model is still unstable"
-        return Cause(kind="range", summary=summary, fix="", tensor=needed[0].name)
-    then = "" if setup.converts else ", and run that without the provider's fp16 option"
-    return Cause(
-        kind="range",
-        summary=f"{needed[0]}{others}",
-        fix=(
-            "epaudit.convert_to_fp16(model, 'fp16.onnx', "
-            f"keep={_nodes_around(cutter, needed)}){then}"
-        ),
-        tensor=needed[0].name,
-    )
+    others = [stray for stray in needed if stray is not first]
+    more = f" ({len(others)} more: {', '.join(s.name for s in others[:3])})" if others else ""
+    still = "" if best.clean else "; with that kept in fp32, the model is still unstable"
+    cured = kept([first, *others]) if best.clean else None
+    return Cure("range", f"{first}{more}{still}", cured, specific=True, tensor=first.name)
 
 
-def native_range(lab: Lab, trial: Trial, setup: Setup) -> Cause | None:
+def _native(tests: Experiments) -> Cure | None:
     """For a model that holds float16 itself, which the CPU provider computes in float32."""
-    assert trial.subject.proto
-    wide = widened(trial.subject.proto, lab.bench.store)
-    if not lab.observe(trial, setup, model=lab.bench.store.save(wide)).verdict.clean:
+    wide = replace(tests.configuration, widened=True)
+    if not tests.cures("16-bit floats widened", wide):
         return None
-    fix = "epaudit.convert_to_fp32(model, 'fp32.onnx')"
-    strays = [s for s in _strays(trial, wide) if trial.subject.dtypes.get(s.name) == "float16"]
-    if first := next((stray for stray in strays if stray.peak > FP16_MAX), None):
+    flat = along_branches(tests.case)
+    assert flat.reference.proto
+    strays = _strays(flat, widened(flat.reference.proto, flat.executor.store))
+    narrow = (stray for stray in strays if flat.reference.dtypes.get(stray.name) == "float16")
+    if first := next((stray for stray in narrow if stray.peak > FP16_MAX), None):
         summary = f"{first}; the CPU provider hides that by computing in fp32"
-        return Cause(kind="range", summary=summary, fix=fix, tensor=first.name)
-    return Cause(
-        kind="precision", summary="it goes away with the model's 16-bit floats widened", fix=fix
-    )
-
-
-def harmful_weight(search: Search) -> Stray | None:
-    """A weight that overflows and spoils the outputs, even if a second fault hides the cure."""
-    large = (weight for weight in _weights(search.cutter.model) if weight.peak > FP16_MAX)
-    return next((w for w in large if search.spoils(_around(search.cutter, [w]))), None)
+        return Cure("range", summary, wide, tensor=first.name)
+    return Cure("precision", "it goes away with the model's 16-bit floats widened", wide)
 
 
 def _weights(model: ModelProto) -> list[Stray]:
@@ -105,21 +115,19 @@ def _weights(model: ModelProto) -> list[Stray]:
     ]
 
 
-def _strays(trial: Trial, model: ModelProto) -> list[Stray]:
+def _strays(case: Case, model: ModelProto) -> list[Stray]:
     """Weights first, then tensors in the order in which they are computed."""
-    with trial.subject.reference.open(tapped(model), lean=True) as session:
-        peaks = session.peaks(trial.inputs)
-    made = (name for node in model.graph.node for name in node.output if name in peaks)
-    found = [*_weights(model), *(Stray(name, "tensor", peaks[name]) for name in made)]
+    workload = Workload(case.workload.samples, peaks=True)
+    run = case.executor.execute(case.reference.rewrite(tapped(model)), workload).succeeded()
+    seen = [read_values(file) for file in run.outputs]
+    made = (name for node in model.graph.node for name in node.output if name in seen[0])
+    tensors = (Stray(n, "tensor", float(np.max([each[n] for each in seen]))) for n in made)
+    found = [*_weights(model), *tensors]
     return [stray for stray in found if stray.peak > FP16_MAX or 0 < stray.peak < _FP16_NORMAL]
 
 
 def _peak(values: np.typing.NDArray[np.float32]) -> float:
     return float(np.abs(values[np.isfinite(values)]).max(initial=0))
-
-
-def _nodes_around(cutter: Cutter, strays: list[Stray]) -> list[str]:
-    return [graph.label(cutter.nodes[index]) for index in _around(cutter, strays)]
 
 
 def _around(cutter: Cutter, strays: list[Stray]) -> list[int]:

@@ -3,100 +3,106 @@
 import json
 import shlex
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from epaudit.case.case import Case
+from epaudit.case.reference import Reference
+from epaudit.core.configuration import Configuration
+from epaudit.core.run import Call, RunFailed
+from epaudit.core.stored import read_values
 from epaudit.errors import EpauditError
-from epaudit.explain.culprit import Cut
-from epaudit.explain.investigation import Investigation
-from epaudit.explain.lab import Trial
+from epaudit.explain.investigation import Explanation
+from epaudit.explain.triggers import Shown
+from epaudit.inputs.saving import write_npz
 from epaudit.model import graph
 from epaudit.model.anonymous import SMALL, Anonymizer, random_like, without_notes
-from epaudit.model.inputs.saving import write_npz
-from epaudit.model.values import Array, Values, in_numpy, name_of, shape_text
+from epaudit.model.values import Array, Values, in_numpy, name_of
 from epaudit.model.weights import save_model
+from epaudit.privacy import redact
 from epaudit.records import OutputResult
-from epaudit.runtime.process import Failure
-from epaudit.runtime.setups import Setup
-from epaudit.runtime.subject import Subject
-from epaudit.runtime.transport import read_values
-from epaudit.verdict.judge import Judge
+from epaudit.report.anonymous import impersonal
+from epaudit.report.bundle import Reproducer
+from epaudit.runtime.settings import dynamic_shapes, settings_of
+from epaudit.runtime.workers import SCRIPTS, launch_script
+from epaudit.text import shape_text
 
 _ANONYMOUS_TRIES = 5
 _SLOWEST_START = 10  # seconds that the script may take beyond the audit's own timeout
 
 
-@dataclass(frozen=True)
-class Reproducer:
-    folder: Path | None  # None if nothing can be offered
-    contents: str  # what of the user's is in it, or why there is none
-
-
-def build_reproducer(found: Investigation, anonymous: bool) -> Reproducer:
+def build_reproducer(found: Explanation, anonymous: bool) -> Reproducer:
+    """With `anonymous`, its weights and inputs are random."""
+    executor = found.shown.case.executor
     try:
         if not found.reproducible:
             raise EpauditError("a fresh session does not show the fault")
-        cut, contents = _anonymous(found) if anonymous else (found.cut, _contents(found.cut))
-        folder = _write(found, cut)
-        runner = found.lab.runner(_wrong_setup(found))
-        code = runner.run_script(
-            folder / "reproduce.py", 2 * _SLOWEST_START + found.lab.bench.timeout
+        shown, contents = _anonymous(found) if anonymous else (found.smallest, _contents(found))
+        wrong = replace(shown.fault.run.configuration, cache=None)
+        if found.ruling.side == "reference":
+            wrong = shown.case.reference.prepared(shown.case.reference.configuration)
+        right = found.ruling.values if found.ruling.side == "reference" else None
+        script = _write(shown, wrong, right) / "reproduce.py"
+        code = launch_script(executor, wrong, script).exit_code(
+            2 * _SLOWEST_START + executor.timeout
         )
         if code != 1:
             raise EpauditError(f"the script did not show the fault when it was run (exit {code})")
-    except (EpauditError, Failure) as error:
-        return Reproducer(None, f"no model, inputs or script, since {error}")
-    return Reproducer(folder, contents)
+    except (EpauditError, RunFailed) as error:
+        return Reproducer(None, f"no model, inputs or script, since {redact(str(error))}")
+    return Reproducer(script.parent, contents)
 
 
-def _wrong_setup(found: Investigation) -> Setup:
-    return found.trial.subject.reference.setup if found.ruling.side == "reference" else found.setup
-
-
-def _contents(cut: Cut) -> str:
-    subject = cut.trial.subject
-    if subject.whole is None:
-        return "your whole model with its weights and names, one sample's inputs, and its outputs"
+def _contents(found: Explanation) -> str:
+    case = found.smallest.case
+    samples = f"{count} samples" if (count := len(case.workload.samples)) > 1 else "one sample"
+    if case.reference.whole is None:
+        return f"your whole model with its weights and names, and the values of {samples}"
     return (
-        f"{subject.nodes} of your model's nodes with their weights and names, and the values that "
-        "go into and out of them for one sample"
+        f"{case.reference.nodes} of your model's nodes with their weights and names, and the "
+        f"values that go into and out of them for {samples}"
     )
 
 
-def _anonymous(found: Investigation) -> tuple[Cut, str]:
-    source, whole = found.cut.trial, found.trial.subject.proto
-    if source.subject.proto is None or whole is None or found.ruling.side == "reference":
+def _anonymous(found: Explanation) -> tuple[Shown, str]:
+    source, whole = found.smallest, found.shown.case.reference.proto
+    reference, workload = source.case.reference, source.case.workload
+    if reference.proto is None or whole is None or found.ruling.side == "reference":
         raise EpauditError("this fault cannot be checked again with random values")
     private = graph.dependents(whole.graph, graph.fed_names(whole.graph), through_shapes=False)
-    bench, given = found.lab.bench, _arrays(read_values(source.inputs, _fed(source.subject)))
+    given = source.fault.run.configuration
+    # Other settings can name the user's nodes and dimensions.
+    options = {key: value for key, value in given.options.items() if "_shapes" not in key}
+    given = replace(given, session=impersonal(given.session), options=options, cache=None)
     for attempt in range(_ANONYMOUS_TRIES):
         random = np.random.default_rng(attempt)
         anonymizer = Anonymizer(random, keep_scalars=attempt > 0)
-        subject = Subject(source.subject.reference, anonymizer.model(source.subject.proto))
-        values: Values = {}
-        for name, array in given.items():
-            is_shape = name not in private and array.dtype.kind == "i" and array.size <= SMALL
-            values[anonymizer.names[name]] = array if is_shape else random_like(array, random)
-        inputs = [bench.save(values)]
+        copy, calls = reference.of(anonymizer.model(reference.proto)), {}
+        for call in workload.samples:
+            values: Values = {}
+            for name, array in _arrays(read_values(call.inputs, _fed(reference))).items():
+                is_shape = name not in private and array.dtype.kind == "i" and array.size <= SMALL
+                values[anonymizer.names[name]] = array if is_shape else random_like(array, random)
+            calls[call] = Call((copy.executor.save(values),), call.sample)
         try:
-            trial = Trial(subject, Judge(subject), inputs, subject.expect(inputs))
-        except Failure:
+            case = Case.of(copy, replace(workload, calls=tuple(calls[c] for c in workload.calls)))
+        except RunFailed:
             continue
-        seen = found.lab.observe(trial, found.setup)
-        if seen.against(found.fault) == "same":
+        seen = case.check(given)
+        if seen.against(source.fault) == "same":
             kinds = "axes, sizes and single numbers" if attempt else "axes and sizes"
-            return Cut((), trial, seen), (
-                f"the operator types, attributes and shapes of {subject.nodes} nodes, and "
+            return Shown(case, seen), (
+                f"the operator types, attributes and shapes of {copy.nodes} nodes, and "
                 f"{anonymizer.kept} small constants ({kinds}); weights and inputs are random, "
                 "and names are replaced"
             )
     raise EpauditError("the fault does not survive random weights and inputs")
 
 
-def _fed(subject: Subject) -> set[str] | None:
-    return {value.name for value in subject.proto.graph.input} if subject.proto else None
+def _fed(reference: Reference) -> set[str] | None:
+    return {value.name for value in reference.proto.graph.input} if reference.proto else None
 
 
 def _arrays(values: Values) -> dict[str, Array]:
@@ -106,41 +112,49 @@ def _arrays(values: Values) -> dict[str, Array]:
     return arrays
 
 
-def _write(found: Investigation, cut: Cut) -> Path:
-    trial, setup, bench = cut.trial, _wrong_setup(found), found.lab.bench
-    if bench.custom_ops:
+def _write(shown: Shown, wrong: Configuration, right: Path | None) -> Path:
+    """`wrong` is how the script runs the model, and `right` is what it should get, if known."""
+    case, fault = shown.case, shown.fault
+    reference, executor = case.reference, case.executor
+    if wrong.custom_ops:
         raise EpauditError("it would need your custom-op library")
-    folder = bench.store.new_path("")
-    folder.mkdir()
-    subject, name = trial.subject, "model.onnx" if trial.subject.proto else "model.ort"
-    if subject.proto:
-        save_model(
-            without_notes(subject.in_fp16() if setup.converts else subject.proto), folder / name
-        )
+    (folder := executor.store.new_path("")).mkdir()
+    model = folder / ("model.onnx" if reference.proto else "model.ort")
+    if reference.proto:
+        save_model(without_notes(reference.edited(wrong)), model)
     else:
-        shutil.copyfile(subject.path, folder / name)
-    inputs = _arrays(read_values(trial.inputs, _fed(subject)))
-    right = found.ruling.values if found.ruling.side == "reference" else None
-    expected = _arrays(read_values(right or trial.expected))
-    write_npz(folder / "inputs.npz", [dict(inputs)])
+        shutil.copyfile(wrong.model, model)
+    files = {call.sample: f"earlier{n}.npz" for n, call in enumerate(case.workload.samples, 1)}
+    files[fault.sample] = "inputs.npz"
+    for call in case.workload.samples:
+        inputs = _arrays(read_values(call.inputs, _fed(reference)))
+        write_npz(folder / files[call.sample], [dict(inputs)])
+        if call.sample == fault.sample and wrong.traits.profiles:
+            _write_trtexec(folder, wrong, inputs, dynamic_shapes(wrong, call))
+    expected = _arrays(read_values(right or case.expected.by_sample[fault.sample]))
     write_npz(folder / "expected.npz", [dict(expected)])
     # The folders that options name are the user's, and mean nothing on another machine.
-    plain = replace(setup, options={k: v for k, v in setup.options.items() if not Path(v).anchor})
-    settings = plain.settings(found.lab.runner(setup).offer, [subject.dynamic_shapes(trial.inputs)])
-    wrong = [output for output in cut.observation.outputs if not output.verdict.clean]
-    case = {
-        "model": name,
-        **{key: value for key, value in settings.items() if key not in ("disabled", "dims")},
-        "variables": setup.variables,
-        "nvidia": setup.provider.nvidia,
-        "raises": cut.observation.symptom == "error",
-        "timeout": bench.timeout + _SLOWEST_START,
-        "limits": {output.name: _limit(output, expected[output.name]) for output in wrong},
+    options, session = (
+        {key: value for key, value in settings.items() if not Path(value).anchor}
+        for settings in (wrong.options, wrong.session)
+    )
+    plain = replace(wrong, options=options, session=session)
+    raised = fault.failure if fault.symptom == "error" else None
+    bad = [o for o in fault.outputs if not o.verdict.clean and o.sample == fault.sample]
+    settings = {
+        "model": model.name,
+        **settings_of(plain, executor.installed(plain), case.workload.samples),
+        "variables": wrong.variables,
+        "nvidia": wrong.traits.nvidia,
+        "calls": [files[call.sample] for call in case.workload.calls],
+        "concurrency": case.workload.concurrency,
+        "raises": raised and [word for word in raised.keywords if redact(word) == word],
+        "timeout": executor.timeout + _SLOWEST_START,
+        "limits": {output.name: _limit(output, expected[output.name]) for output in bad},
     }
-    (folder / "case.json").write_text(json.dumps(case, indent=2) + "\n", encoding="utf-8")
-    shutil.copyfile(Path(__file__).with_name("reproduce.py"), folder / "reproduce.py")
-    if setup.provider.profiles:
-        _write_trtexec(folder, setup, inputs, subject.dynamic_shapes(trial.inputs))
+    (folder / "case.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    for name in ("reproduce.py", "session.py"):
+        shutil.copyfile(SCRIPTS / name, folder / name)
     return folder
 
 
@@ -161,14 +175,17 @@ def _limit(output: OutputResult, expected: Array) -> dict[str, float]:
 
 
 def _write_trtexec(
-    folder: Path, setup: Setup, inputs: dict[str, Array], dynamic: dict[str, tuple[int, ...]]
+    folder: Path,
+    configuration: Configuration,
+    inputs: dict[str, Array],
+    dynamic: dict[str, tuple[int, ...]],
 ) -> None:
     def spec(name: str, value: str) -> str:
         return f"'{name}':{value}" if ":" in name else f"{name}:{value}"
 
     command = ["trtexec", "--onnx=model.onnx", "--exportOutput=outputs.json"]
     command += {"fp32": ["--noTF32"], "tf32": []}.get(
-        setup.precision, ["--noTF32", f"--{setup.precision}"]
+        configuration.precision, ["--noTF32", f"--{configuration.precision}"]
     )
     if dynamic:
         command.append("--shapes=" + ",".join(spec(n, shape_text(s)) for n, s in dynamic.items()))

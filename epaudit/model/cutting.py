@@ -98,7 +98,18 @@ def tapped(model: ModelProto) -> ModelProto:
     return copy
 
 
+def with_outputs(model: ModelProto, names: Iterable[str]) -> ModelProto:
+    """A copy that computes only these top-level values."""
+    copy = editable(model)
+    copy.graph.ClearField("output")
+    declared = {value.name: value for value in copy.graph.input}
+    copy.graph.output.extend(declared.get(name, ValueInfoProto(name=name)) for name in names)
+    graph.prune(copy.graph)
+    return copy
+
+
 def with_fixed_inputs(model: ModelProto, shapes: Mapping[str, tuple[int, ...]]) -> ModelProto:
+    """A copy whose inputs have these shapes and no others."""
     copy = graph.copy_of(model)
     for value in copy.graph.input:
         if value.name in shapes and value.type.HasField("tensor_type"):

@@ -1,8 +1,10 @@
 """Questions about a graph's structure. Nothing here recurses along the nodes, so depth is free."""
 
 import heapq
+import itertools
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from epaudit.model.proto import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
@@ -67,12 +69,26 @@ def fed_names(graph: GraphProto) -> list[str]:
 def reads(node: NodeProto) -> list[str]:
     """A node's inputs, and the outer values that its subgraphs capture."""
     names = [name for name in node.input if name]
-    for inner in subgraphs(node):
-        local = weight_names(inner) | {value.name for value in inner.input}
-        local.update(name for child in inner.node for name in child.output)
-        used = [name for child in inner.node for name in reads(child)]
-        names += [name for name in [*used, *(v.name for v in inner.output)] if name not in local]
-    return names
+    return names + [name for inner in subgraphs(node) for name in captured(inner)]
+
+
+def defined(graph: GraphProto) -> set[str]:
+    """The values that one graph brings into being."""
+    made = (name for node in graph.node for name in node.output if name)
+    return {*made, *weight_names(graph), *(value.name for value in graph.input)}
+
+
+def all_names(graph: GraphProto) -> set[str]:
+    """Of the nodes and the values, at any depth."""
+    values = (name for scope in all_graphs(graph) for name in defined(scope))
+    return {*values, *(node.name for node in all_nodes(graph) if node.name)}
+
+
+def captured(graph: GraphProto) -> list[str]:
+    """The outer values that a subgraph reads."""
+    local = defined(graph)
+    used = [name for node in graph.node for name in reads(node)]
+    return [name for name in [*used, *(value.name for value in graph.output)] if name not in local]
 
 
 def producers(nodes: Sequence[NodeProto]) -> dict[str, int]:
@@ -152,6 +168,35 @@ def prune(graph: GraphProto) -> None:
     holder = GraphProto(initializer=[t for t in graph.initializer if t.name in used])
     graph.ClearField("initializer")
     graph.MergeFrom(holder)
+
+
+def rename(graph: GraphProto, names: Mapping[str, str], declarations: bool = True) -> None:
+    """Rename values at every depth. Without `declarations`, the top graph's own lists stay."""
+    for node in graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
+        for inner in subgraphs(node):
+            rename(inner, names)
+    sparse = (tensor.values for tensor in graph.sparse_initializer)
+    declared: list[Any] = [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    for value in (*declared, *sparse) if declarations else ():
+        value.name = names.get(value.name, value.name)
+
+
+def make_names_unique(graph: GraphProto) -> None:
+    """Two subgraphs may use one name for different values. Afterwards, a name means one thing."""
+    scopes = list(all_graphs(graph))
+    taken, seen = set().union(*map(defined, scopes)), set[str]()
+    for scope in scopes:
+        names = {}
+        for name in sorted(defined(scope) & seen):
+            names[name] = next(
+                new for n in itertools.count(2) if (new := f"{name}~{n}") not in taken
+            )
+            taken.add(names[name])
+        if names:
+            rename(scope, names)
+        seen |= defined(scope)
 
 
 def label(node: NodeProto) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from epaudit.model import graph, operators
 from epaudit.model.builder import Builder
-from epaudit.model.proto import GraphProto, ModelProto, NodeProto, TensorProto
+from epaudit.model.proto import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 from epaudit.model.values import FP16_MAX, FP16_TINY, Array, type_name
 from epaudit.model.weights import Store
 
@@ -20,6 +20,7 @@ _CONTRIB = {
     *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "FusedMatMul"),
     "SimplifiedLayerNormalization",
 }
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _NARROW = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
@@ -93,6 +94,7 @@ class _Halving:
         inputs = [i for i in inputs if not operators.is_setting(node, i)]
         if (
             self.varying.isdisjoint(node.input)
+            or any(name and name not in self.dtypes for name in node.input)
             or graph.label(node) in self.keep
             or any(graph.subgraphs(node))
             or any(word in node.op_type for word in ("Sequence", "Optional", "Quantize"))
@@ -114,42 +116,45 @@ def holds_narrow_floats(model: ModelProto) -> bool:
     return (
         any(tensor.data_type in _NARROW for tensor in graph.all_tensors(model))
         or any(value.type.tensor_type.elem_type in _NARROW for value in model.graph.input)
-        or any(_casts_narrow(node) for node in graph.all_nodes(model.graph))
+        or any(_narrow_types(node) for node in graph.all_nodes(model.graph))
     )
 
 
-def _casts_narrow(node: NodeProto) -> bool:
-    return node.op_type == "Cast" and any(a.name == "to" and a.i in _NARROW for a in node.attribute)
+def _narrow_types(node: NodeProto) -> list[AttributeProto]:
+    return [a for a in node.attribute if a.name in _TYPE_ATTRIBUTES and a.i in _NARROW]
 
 
 def widened(model: ModelProto, store: Store) -> ModelProto:
     """The same model computing in float32 where it had float16 or bfloat16."""
     build = Builder(model, "fp32")
     main = build.model.graph
+    # A weight that a caller may override keeps its type, and is cast like any other input.
+    given = {value.name for value in main.input}
     for tensor in graph.all_tensors(build.model):
-        if tensor.data_type in _NARROW:
+        if tensor.data_type in _NARROW and tensor.name not in given:
             tensor.CopyFrom(store.converted(tensor, tensor.name, "float32", lambda piece: piece))
     inner_graphs = list(graph.all_graphs(main))[1:]
     for value in (value for inner in inner_graphs for value in (*inner.input, *inner.output)):
         if value.type.tensor_type.elem_type in _NARROW:
             value.type.tensor_type.elem_type = TensorProto.FLOAT
-    for node in filter(_casts_narrow, graph.all_nodes(main)):
-        next(a for a in node.attribute if a.name == "to").i = TensorProto.FLOAT
+    for node in graph.all_nodes(main):
+        for stated in _narrow_types(node):
+            stated.i = TensorProto.FLOAT
     narrow = {
         value.name: type_name(value.type.tensor_type.elem_type)
         for value in (*main.input, *main.output)
         if value.type.tensor_type.elem_type in _NARROW
     }
+    weights = {tensor.name: tensor for tensor in main.initializer if tensor.name not in given}
     wide = {name: build.fresh() for name in narrow}
     for scope in (main, *inner_graphs):
         scope.ClearField("value_info")
-        for node in scope.node:
-            node.input[:] = [wide.get(name, name) for name in node.input]
-            node.output[:] = [wide.get(name, name) for name in node.output]
-    given = {value.name for value in main.input}
+    graph.rename(main, wide, declarations=False)
     for name in narrow:
         if name in given:
             build.cast(name, "float32", output=wide[name])
+        elif name in weights:
+            weights[name].name = wide[name]
     build.nodes += main.node
     for name in narrow:
         if name not in given:

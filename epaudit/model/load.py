@@ -4,6 +4,7 @@ import hashlib
 import math
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -35,8 +36,9 @@ class Model:
             raise EpauditError(f"{self.path.name} is in the .ort format; give the .onnx file")
         return self.proto
 
-    def describe(self) -> ModelInfo:
-        """Reads every byte, for the hash."""
+    @cached_property
+    def info(self) -> ModelInfo:
+        """What reports say of it. This reads every byte, for the hash."""
         digest = hashlib.sha256()
         for path in (self.path, *self.data_files):
             with path.open("rb") as file:
@@ -71,6 +73,7 @@ def load_model(path: Path) -> Model:
         from onnx import inliner
 
         proto = inliner.inline_local_functions(proto)
+    graph.make_names_unique(proto.graph)
     graph.sort(proto.graph)
     return Model(path.absolute(), proto, data_files)
 

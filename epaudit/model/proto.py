@@ -1,12 +1,12 @@
 """ONNX's protobuf classes, without the rest of the onnx package.
 
 `import onnx` takes about a second (ml_dtypes 0.7), which is a third of a typical audit. The
-generated module needs only protobuf, so it is loaded alone, under the name that onnx will reuse.
+generated module needs only protobuf, so it is run alone. It stays out of `sys.modules`, where it
+would spoil the caller's own `import onnx`; protobuf hands both copies the same classes.
 """
 
 import importlib.machinery
 import importlib.util
-import sys
 from typing import TYPE_CHECKING, Any
 
 __all__ = [
@@ -21,15 +21,14 @@ __all__ = [
 
 
 def _generated_module() -> Any:
+    package = importlib.util.find_spec("onnx")
+    assert package and package.submodule_search_locations
     name = "onnx.onnx_ml_pb2"
-    if name not in sys.modules:
-        package = importlib.util.find_spec("onnx")
-        assert package and package.submodule_search_locations
-        spec = importlib.machinery.PathFinder.find_spec(name, package.submodule_search_locations)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-    return sys.modules[name]
+    spec = importlib.machinery.PathFinder.find_spec(name, package.submodule_search_locations)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 if TYPE_CHECKING:
@@ -43,4 +42,4 @@ if TYPE_CHECKING:
         ValueInfoProto,
     )
 else:
-    globals().update({name: getattr(_generated_module(), name) for name in __all__})
+    globals().update({k: v for k, v in vars(_generated_module()).items() if k in __all__})

@@ -1,12 +1,12 @@
 """What a model takes: each input's kind, element type and dimensions."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from epaudit.model.graph import all_graphs, copy_of, weight_names
+from epaudit.model.graph import weight_names
 from epaudit.model.proto import ModelProto, TypeProto, ValueInfoProto
-from epaudit.model.values import shape_text, type_code, type_name
+from epaudit.model.values import type_code, type_name
+from epaudit.text import shape_text
 
 Dims = tuple[int | str | None, ...]
 
@@ -76,24 +76,3 @@ def input_slots(model: ModelProto) -> list[Slot]:
         for value in model.graph.input
         if model.ir_version >= 4 or value.name not in weights
     ]
-
-
-def inferred_dtypes(model: ModelProto, known: Mapping[str, Slot]) -> dict[str, str]:
-    """Element types inside subgraphs, which cannot be made outputs and asked for."""
-    from onnx import shape_inference
-
-    typed = copy_of(model)
-    declared = {value.name for value in (*typed.graph.input, *typed.graph.output)}
-    typed.graph.ClearField("value_info")
-    typed.graph.value_info.extend(
-        slot.value_info()
-        for name, slot in known.items()
-        if name not in declared and slot.kind == "tensor" and not slot.optional
-    )
-    scopes = all_graphs(shape_inference.infer_shapes(typed).graph)
-    values = (v for scope in scopes for v in (*scope.input, *scope.value_info, *scope.output))
-    return {
-        v.name: type_name(v.type.tensor_type.elem_type)
-        for v in values
-        if v.type.HasField("tensor_type")
-    }

@@ -43,7 +43,7 @@ def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> No
 
 
 def _lighten(data: mmap.mmap, start: int, end: int, message: str, location: str) -> bytes:
-    pieces = []
+    pieces, pointer = [], TensorProto()
     copied = position = start
     while position < end:
         field_start = position
@@ -64,9 +64,8 @@ def _lighten(data: mmap.mmap, start: int, end: int, message: str, location: str)
         if length <= INLINE_BYTES:
             continue
         if message == "tensor" and number in _TENSOR_BYTES:
-            pointer = TensorProto()
             point_at(pointer, location, body, length)
-            replacement = pointer.SerializeToString()
+            replacement = b""
             _release_pages(data)
         elif number in _ROUTES[message]:
             inner = _lighten(data, body, position, _ROUTES[message][number], location)
@@ -75,7 +74,8 @@ def _lighten(data: mmap.mmap, start: int, end: int, message: str, location: str)
             continue
         pieces += [data[copied:field_start], replacement]
         copied = position
-    return b"".join([*pieces, data[copied:end]])
+    # The pointer goes last, so that it beats any data_location that the tensor states itself.
+    return b"".join([*pieces, data[copied:end], pointer.SerializeToString()])
 
 
 def _release_pages(data: mmap.mmap) -> None:

@@ -58,7 +58,3 @@ def is_float(name: str) -> bool:
 
 def is_integer(name: str) -> bool:
     return name.startswith(("int", "uint"))
-
-
-def shape_text(shape: tuple[object, ...]) -> str:
-    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"

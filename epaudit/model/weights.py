@@ -103,6 +103,7 @@ class Store:
         self.folder = folder
         self._numbers = itertools.count()
         self._copies: dict[Extent, Extent] = {}
+        self._converted: dict[tuple[Extent, str], Extent] = {}
         self._lock = threading.Lock()
 
     def new_path(self, suffix: str) -> Path:
@@ -131,7 +132,9 @@ class Store:
         result = TensorProto(name=name, data_type=type_code(dtype), dims=tensor.dims)
         chunks = (convert(piece).astype(dtype_of(dtype)).tobytes() for piece in pieces(tensor))
         if (extent := extent_of(tensor)) and extent.length > 4 * INLINE_BYTES:
-            written = _append(self.new_path(".weights"), chunks)
+            if (extent, dtype) not in self._converted:
+                self._converted[extent, dtype] = _append(self.new_path(".weights"), chunks)
+            written = self._converted[extent, dtype]
             point_at(result, str(written.path), written.offset, written.length)
         else:
             result.raw_data = b"".join(chunks)

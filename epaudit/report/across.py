@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from epaudit.records import Audit, TargetResult, Verdict
+from epaudit.report.facts import audit_facts, telling_facts
 from epaudit.report.words import Table
-from epaudit.system.differences import audit_facts, telling_facts
 
 Row = tuple[str, str]  # the model's hash, and the target
 

@@ -1,10 +1,11 @@
 """An audit without the model's names, pictures or messages. Its figures and shapes stay."""
 
 import re
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from epaudit.records import Audit, Cause, Culprit, CulpritNode, TargetResult, Verdict
+from epaudit.records import Audit, Cause, Culprit, CulpritNode, Fault, TargetResult, Verdict
 
 # The summaries and fixes of other causes can quote a name from the model.
 _PLAIN_CAUSES = {
@@ -17,6 +18,8 @@ _PLAIN_CAUSES = {
     "unknown",
     "stale-cache",
     "intermittent",
+    "binding",
+    "concurrency",
 }
 _CAUSE_WORDS = {
     "range": "a value leaves the range of fp16",
@@ -49,25 +52,42 @@ def _result(result: TargetResult) -> TargetResult:
         for i, o in enumerate(result.outputs)
     )
     result = replace(result, outputs=outputs)
-    reason = result.reason
-    if result.verdict is Verdict.FAILED:
-        reason = reason.partition(": ")[0]
-    elif result.worst and not result.verdict.clean:
+    reason, faults = result.reason, result.faults and tuple(map(_fault, result.faults))
+    if result.symptom == "error":  # of the other failures, the words are epaudit's own
+        reason = "raised an error"
+    elif result.worst and not result.verdict.clean and result.verdict is not Verdict.FAILED:
         reason = f"{result.worst.name}: {result.worst.reason}"
     return replace(
         result,
         reason=reason,
         log="",
         notes=(),
-        options={
-            key: value
-            for key, value in result.options.items()
-            if re.fullmatch(r"\d+|True|False|[A-Z_\d]+", value)
-        },
+        options=impersonal(result.options),
+        session=impersonal(result.session),
         samples=tuple(replace(sample, label=_sizes(sample.label)) for sample in result.samples),
-        cause=result.cause and _cause(result.cause),
+        cause=faults[0].cause if faults else result.cause and _cause(result.cause),
         culprit=result.culprit and _culprit(result.culprit),
+        faults=faults,
     )
+
+
+def impersonal(settings: Mapping[str, str]) -> dict[str, str]:
+    """Those whose values cannot be a name or a path of the user's."""
+    plain = re.compile(r"\d+|[Tt]rue|[Ff]alse|[A-Z_\d]+")
+    return {k: v for k, v in settings.items() if k == "disabled_optimizers" or plain.fullmatch(v)}
+
+
+def _fault(fault: Fault) -> Fault:
+    """A remedy that names something of the user's is withheld whole: a part of it is none."""
+    remedy, cause = fault.remedy, fault.cause and _cause(fault.cause)
+    if remedy and (
+        remedy.keep
+        or remedy.shapes
+        or any(impersonal(each) != each for each in (remedy.session, remedy.options))
+    ):
+        remedy, cause = None, cause and replace(cause, fix="")
+    culprit = fault.culprit and _culprit(fault.culprit)
+    return replace(fault, cause=cause, culprit=culprit, remedy=remedy)
 
 
 def _sizes(label: str) -> str:

@@ -2,14 +2,22 @@
 
 import zipfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from epaudit.explain.reproducer import Reproducer
 from epaudit.files import replacing
 from epaudit.records import Audit
 from epaudit.report.markdown import audit_markdown
 
 ATTACHMENT_BYTES = 25_000_000  # GitHub's limit
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    """The files that show one fault."""
+
+    folder: Path | None  # None if nothing can be offered
+    contents: str  # what of the user's is in it, or why there is none
 
 
 def write_bundle(

@@ -3,9 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from epaudit.records import Audit, Culprit, OutputResult
+from epaudit.records import THRESHOLD, Audit, Culprit, OutputResult
 from epaudit.report import words
-from epaudit.verdict.margins import THRESHOLD
 
 WIDTH = 560
 _BOX_WIDTH, _BOX_HEIGHT, _GAP = 196, 40, 22

@@ -9,7 +9,7 @@ import jinja2
 from epaudit.records import Audit, badness
 from epaudit.report import charts, words
 from epaudit.report.across import across
-from epaudit.system.differences import audit_facts
+from epaudit.report.facts import audit_facts
 
 
 def audit_html(audits: Sequence[Audit]) -> str:

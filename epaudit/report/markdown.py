@@ -1,17 +1,14 @@
 """Text to paste into an issue, in the fields and order of the tracker's own form."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-
-from tabulate import tabulate
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from epaudit.errors import EpauditError
 from epaudit.records import Audit, Fingerprint, TargetResult, Verdict
 from epaudit.report import words
 from epaudit.report.across import across
+from epaudit.report.facts import audit_facts, facts_of
 from epaudit.report.words import Line, Table, clipped, printable
-from epaudit.runtime.providers import known_provider
-from epaudit.system.differences import audit_facts, facts_of
 
 TEMPLATES = ("onnxruntime", "tensorrt")
 MAX_BYTES = 60_000  # GitHub takes 65,536 characters, and the user will add some
@@ -26,6 +23,13 @@ _ARCHITECTURES = {
     "i686": "X86",
     "armv7l": "ARM32",
     "ppc64le": "IBM Power",
+}
+_PROVIDERS = {
+    "CPU": "Default CPU",
+    "Tensorrt": "TensorRT",
+    "NvTensorRTRTX": "TensorRT",
+    "Dml": "DirectML",
+    **{name: name for name in ("CUDA", "OpenVINO", "CoreML", "MIGraphX")},
 }
 _OTHER = "Other / Unknown"
 
@@ -45,6 +49,8 @@ def _fenced(text: str) -> str:
 
 
 def _table(table: Table) -> str:
+    from tabulate import tabulate
+
     rows = [[escaped(clipped(cell, 200)) for cell in row] for row in table.rows]
     return tabulate(rows, list(map(escaped, table.headers)), "github", disable_numparse=True)
 
@@ -144,11 +150,9 @@ def _details(result: TargetResult, title: str) -> Iterator[str]:
         return
     yield f"#### {escaped(title)}"
     yield _bullets(line for line in lines if not line.code)
-    yield from (
-        f"This {line.label} was run, and works:\n\n{_fenced(line.text)}"
-        for line in lines
-        if line.code
-    )
+    if code := [line for line in lines if line.code]:
+        yield f"This {code[0].label} was run, and works:\n\n{_fenced(code[0].text)}"
+        yield from (f"As epaudit's {line.label}:\n\n{_fenced(line.text)}" for line in code[1:])
     if result.outputs and not result.verdict.clean:
         yield _table(words.output_table(result, 10))
     if result.verdict is Verdict.FAILED and result.log:
@@ -159,7 +163,7 @@ def _reproduction(audit: Audit, bundled: str) -> list[str]:
     settings = [
         Line(
             r.target,
-            ", ".join(f"{k}={v}" for k, v in (r.options | r.variables).items() if v is not None)
+            ", ".join([*_assigned(r.options | r.variables), *words.settings(r)])
             or "default options",
         )
         for r in _subjects(audit)[:5]
@@ -177,6 +181,10 @@ def _reproduction(audit: Audit, bundled: str) -> list[str]:
     ]
 
 
+def _assigned(values: Mapping[str, str | None]) -> list[str]:
+    return [f"{key}={value}" for key, value in values.items() if value is not None]
+
+
 def _subjects(audit: Audit) -> list[TargetResult]:
     """The targets that the report is about."""
     wrong = [result for result in audit.results if result.verdict.needs_explaining]
@@ -186,7 +194,7 @@ def _subjects(audit: Audit) -> list[TargetResult]:
 def _onnxruntime_fields(audit: Audit, bundled: str) -> list[str]:
     machine, subjects = audit.fingerprint, _subjects(audit)
     runtime = next((r.runtime for r in subjects if r.runtime), machine.runtime)
-    forms = (p.form if (p := known_provider(r.provider)) else _OTHER for r in subjects)
+    forms = (_PROVIDERS.get(r.provider.removesuffix("ExecutionProvider"), _OTHER) for r in subjects)
     libraries = runtime.libraries if runtime else {}
     is_release = (
         runtime and runtime.package in runtime.packages and re.fullmatch(r"[\d.]+", runtime.version)

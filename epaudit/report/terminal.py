@@ -1,55 +1,82 @@
-"""Plain text that fits a terminal of 100 columns."""
+"""Text that fits a terminal of 100 columns, with colour where the terminal has it."""
 
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from tabulate import tabulate
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
 
 from epaudit.records import Audit, Bisection, Difference, Fingerprint, TargetResult, Verdict
 from epaudit.report import words
+from epaudit.report.facts import facts_of
 from epaudit.report.words import Line, Table, clipped, printable
-from epaudit.system.differences import facts_of
 
 WIDTH = 100
+STYLES = {
+    **dict.fromkeys(("identical", "noise"), "green"),
+    **dict.fromkeys(("unstable", "warning"), "yellow"),
+    **dict.fromkeys(("diverged", "failed"), "bold red"),
+    "skipped": "dim",
+}
+_CLOSING = {0: "bold green", 1: "bold red"}
 _LABEL = 11
 _LOG_LINES = 5
 _HEADLINE_FACTS = ("driver", "CUDA runtime", "cuDNN", "TensorRT")
 
 
-def wrapped(text: str, first: str = "", rest: str = "") -> str:
-    return textwrap.fill(
+def wrapped(text: str, first: str = "", rest: str = "", style: str = "") -> Text:
+    """One paragraph. It is never read as markup."""
+    filled = textwrap.fill(
         printable(text), WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
     )
+    return Text(filled, style)
 
 
-def _labelled(lines: Iterable[Line], indent: int = 0) -> list[str]:
+def _lines(lines: Iterable[Text]) -> Text:
+    return Text("\n").join(filter(None, lines))
+
+
+def _blocks(blocks: Iterable[Text]) -> Text:
+    return Text("\n\n").join(filter(None, blocks)) + "\n"
+
+
+def _labelled(lines: Iterable[Line], indent: int = 0) -> Text:
     """A label that repeats is written once."""
     block, last = [], ""
-    for label, text, _ in lines:
+    for label, text, code in lines:
         head = " " * indent + (label if label != last else "").ljust(_LABEL - indent)
-        block.append(wrapped(text, head, " " * (_LABEL + 2)))
+        block.append(wrapped(text, head, " " * (_LABEL + 2), "cyan" if code else ""))
+        block[-1].stylize(STYLES.get(label, "dim"), 0, len(head))
         last = label
-    return block
+    return _lines(block)
 
 
-def table_text(table: Table, left: int = 2, indent: int = 0) -> str:
+def table_text(table: Table, left: int = 2, indent: int = 0) -> Text:
     """The first `left` columns are words. The first is shortened until the table fits."""
+    rows = [list(map(printable, row)) for row in table.rows]
+    others = (
+        max(map(cell_len, column)) + 2
+        for column in list(zip(table.headers, *rows, strict=True))[1:]
+    )
+    room = max(12, WIDTH - indent - sum(others))
+    grid = RichTable(box=None, pad_edge=False)
+    for position, header in enumerate(table.headers):
+        grid.add_column(Text(header), justify="left" if position < left else "right", no_wrap=True)
+    for first, *cells in rows:
+        grid.add_row(Text(clipped(first, room)), *(Text(c, STYLES.get(c, "")) for c in cells))
+    drawn = Console(width=10 * WIDTH).render_lines(grid, pad=False)
+    lines = [
+        Text.assemble(" " * indent, *((s.text, s.style or "") for s in line)) for line in drawn
+    ]
+    for line in lines:
+        line.rstrip()
+    return _lines(lines)
 
-    def laid_out(width: int) -> str:
-        rows = [[clipped(printable(row[0]), width), *map(printable, row[1:])] for row in table.rows]
-        align = ["left" if column < left else "right" for column in range(len(table.headers))]
-        return tabulate(
-            [table.headers, *rows], tablefmt="plain", colalign=align, disable_numparse=True
-        )
 
-    text = laid_out(WIDTH)
-    widest = max(len(printable(row[0])) for row in table.rows)
-    if (over := max(map(len, text.splitlines())) + indent - WIDTH) > 0:
-        text = laid_out(max(12, min(widest, WIDTH) - over))
-    return textwrap.indent(text, " " * indent)
-
-
-def audit_text(audit: Audit, verbose: bool = False) -> str:
+def audit_text(audit: Audit, verbose: bool = False) -> Text:
+    """What `compare`, `record` and `verify` show."""
     head = [Line("model", words.model_line(audit))]
     if audit.upgrade:
         head.append(Line("baseline", f"recorded {audit.upgrade.recorded}"))
@@ -64,71 +91,77 @@ def audit_text(audit: Audit, verbose: bool = False) -> str:
             versions = [f"{name} {facts[name]}" for name in _HEADLINE_FACTS if name in facts]
             head.append(Line("GPU", ", ".join([*dict.fromkeys(gpus), *versions])))
         head += [Line("inputs", line) for line in words.input_lines(audit, 1000 if verbose else 5)]
-    blocks = ["\n".join(_labelled(head)), table_text(words.target_table(audit))]
-    details: dict[str, list[str]] = {}  # targets with the same things to say share one block
+    details: dict[str, tuple[Text, list[str]]] = {}  # targets with the same to say share a block
     for result in audit.results:
-        details.setdefault(_details(result, verbose), []).append(result.target)
-    blocks += [
-        f"{wrapped(', '.join(targets))}\n{text}" for text, targets in details.items() if text
-    ]
-    blocks += ["\n".join(_labelled(words.audit_lines(audit))), wrapped(audit.conclusion)]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+        if text := _details(result, verbose):
+            details.setdefault(text.plain, (text, []))[1].append(result.target)
+    return _blocks(
+        [
+            _labelled(head),
+            table_text(words.target_table(audit)),
+            *(
+                _lines([wrapped(", ".join(some), style="bold"), text])
+                for text, some in details.values()
+            ),
+            _labelled(words.audit_lines(audit)),
+            wrapped(audit.conclusion, style=_CLOSING.get(audit.exit_code, "bold yellow")),
+        ]
+    )
 
 
-def _details(result: TargetResult, verbose: bool) -> str:
+def _details(result: TargetResult, verbose: bool) -> Text:
     lines, log = words.detail_lines(result), result.log.splitlines()
     if not verbose:
         log = [line for line in log if not _repeats(line, result.reason)][-_LOG_LINES:]
     if verbose or result.verdict is Verdict.FAILED:
         lines += [Line("log", line) for line in log]
-    block = _labelled(lines, indent=2)
+    block = [_labelled(lines, indent=2)]
     if verbose and result.outputs:
         block.append(table_text(words.output_table(result, len(result.outputs)), indent=2))
-    return "\n".join(block)
+    return _lines(block)
 
 
 def _repeats(line: str, reason: str) -> bool:
     """ONNX Runtime logs the errors that it raises."""
-    message = reason.partition(": ")[2]
-    return bool(message) and (line[-40:] in message or message[:40] in line)
+    return line[-40:] in reason or reason[-40:] in line
 
 
-def _pairs(pairs: Sequence[tuple[str, str]]) -> str:
-    width = min(max(len(name) for name, _ in pairs), 30) + 2
-    return "\n".join(
+def _pairs(pairs: Sequence[tuple[str, str]]) -> Text:
+    width = min(max((len(name) for name, _ in pairs), default=0), 30) + 2
+    return _lines(
         wrapped(value or '""', f"{printable(name)}  ".ljust(width), " " * width)
         for name, value in pairs
     )
 
 
-def fingerprint_text(machine: Fingerprint) -> str:
+def fingerprint_text(machine: Fingerprint) -> Text:
+    """What `env` shows."""
     unknown = [(name, f"unavailable ({why})") for name, why in machine.unavailable.items()]
-    blocks = [_pairs([*facts_of(machine).items(), *unknown, ("epaudit", machine.epaudit)])]
     rows = []
     for provider in machine.providers:
         rows.append(
             (provider.name, "starts" if provider.started else f"does not start: {provider.reason}")
         )
-        rows += [("", f"fix: {provider.fix}")] if provider.fix else []
-        if "epaudit env" in provider.fix:  # no rule knows, so the log is all that there is
-            rows[-1:] = [("", f"log: {line}") for line in provider.log.splitlines()[-_LOG_LINES:]]
-    blocks += [_pairs(rows)] if rows else []
-    blocks += [
-        "\n".join(_labelled([Line("warning", f.cause), Line("fix", f.fix)]))
-        for f in machine.findings
-    ]
-    return "\n\n".join(blocks) + "\n"
-
-
-def differences_text(changes: Sequence[Difference]) -> str:
-    if not changes:
-        return "No difference.\n"
-    return (
-        _pairs([(c.field, f"{c.before or 'none'} -> {c.after or 'none'}") for c in changes]) + "\n"
+        # Where no rule knows a fix, the log is all that there is.
+        log = [("", f"log: {line}") for line in provider.log.splitlines()[-_LOG_LINES:]]
+        rows += [("", f"fix: {provider.fix}")] if provider.fix else log
+    return _blocks(
+        [
+            _pairs([*facts_of(machine).items(), *unknown, ("epaudit", machine.epaudit)]),
+            _pairs(rows),
+            *(_labelled([Line("warning", f.cause), Line("fix", f.fix)]) for f in machine.findings),
+        ]
     )
 
 
-def bisection_text(found: Bisection) -> str:
+def differences_text(changes: Sequence[Difference]) -> Text:
+    """What `env --diff` shows."""
+    rows = [(c.field, f"{c.before or 'none'} -> {c.after or 'none'}") for c in changes]
+    return _blocks([_pairs(rows) or Text("No difference.")])
+
+
+def bisection_text(found: Bisection) -> Text:
+    """What `bisect` shows."""
     steps = _pairs([(f"{step.version:9} {step.outcome}", step.reason) for step in found.steps])
     closing = (
         f"{found.package} {found.last_good} is the last good release, and {found.first_bad} is "
@@ -138,4 +171,4 @@ def bisection_text(found: Bisection) -> str:
         closing += (
             f" The change may be in {', '.join(found.untested)}, which had to be stepped over."
         )
-    return f"{steps}\n\n{wrapped(closing)}\n"
+    return _blocks([steps, wrapped(closing, style="bold")])

@@ -1,10 +1,20 @@
 """The rows and sentences that every format shares. Nothing here is escaped for any of them."""
 
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from epaudit.model.values import shape_text
-from epaudit.records import Audit, Culprit, OutputResult, TargetResult, Verdict, badness
+from epaudit.records import (
+    Audit,
+    Culprit,
+    Fault,
+    OutputResult,
+    Remedy,
+    TargetResult,
+    Verdict,
+    badness,
+)
+from epaudit.text import shape_text, some_of
 
 _NAMED_NODES = 20
 _LATENCY_CHANGE = 1.3  # below this factor, a few timed runs cannot tell
@@ -137,9 +147,7 @@ def input_lines(audit: Audit, most: int) -> list[str]:
     ]
     # What was changed in a user's own arrays is never left out.
     shown = lines[:most] + [
-        line
-        for line, i in zip(lines[most:], audit.inputs[most:], strict=True)
-        if i.origin.startswith("from") and ": " in i.origin
+        line for line, i in zip(lines[most:], audit.inputs[most:], strict=True) if i.changed
     ]
     shown += [f"and {len(lines) - len(shown)} more"] if len(shown) < len(lines) else []
     return shown + ([f"{audit.samples} samples; the first is shown"] if audit.samples > 1 else [])
@@ -188,8 +196,8 @@ def sections(audit: Audit) -> list[tuple[str, TargetResult]]:
 def detail_lines(result: TargetResult) -> list[Line]:
     """What there is to say about a target, beyond its row in the table."""
     lines = [] if result.verdict.clean else [Line(result.verdict, result.reason)]
-    if result.verdict.clean and "order" in result.reason:
-        lines.append(Line("note", result.reason))
+    if result.verdict.clean and any(output.reordered for output in result.outputs):
+        lines.append(Line("note", "near-tied rows are in another order"))
     wrong = sorted((o for o in result.outputs if not o.verdict.clean), key=badness, reverse=True)
     if wrong and wrong[0].max_error is not None:
         worst, top = wrong[0], wrong[0].top_k
@@ -199,30 +207,25 @@ def detail_lines(result: TargetResult) -> list[Line]:
             Line("largest", f"{worst.max_error:.3g} at {list(worst.worst_index)}{cosine}{agree}")
         )
     if wrong[1:]:
-        lines.append(Line("also", _some([output.name for output in wrong[1:]], 6)))
+        lines.append(Line("also", some_of([output.name for output in wrong[1:]], 6)))
     for output in wrong[:3]:
         lines += [
             Line("pattern", f"{output.name}: " * (len(wrong) > 1) + p.summary)
             for p in output.patterns
         ]
     lines += _history_lines(result)
-    if cause := result.cause:
-        tried = _some([experiment.change for experiment in cause.experiments], 8)
-        lines.append(
-            Line("cause", cause.summary + (f" ({tried})" if cause.kind == "unknown" else ""))
-        )
-        lines += [Line("begins", f"at {cause.onset}")] if cause.onset else []
-    if culprit := result.culprit:
-        lines.append(Line("culprit", culprit_text(culprit)))
-        if culprit.arbiter:
-            side = "unknown" if culprit.wrong_side == "unknown" else f"the {culprit.wrong_side}"
-            lines.append(Line("wrong", f"{side}: {culprit.arbiter}"))
+    faults = faults_of(result)
+    for number, fault in enumerate(faults, 1):
+        lines += [Line("fault", f"{number} of {len(faults)}")] if faults[1:] else []
+        lines += _fault_lines(fault)
     if result.cause and result.cause.fix:
         lines.append(Line("switch" if result.verdict.clean else "fix", result.cause.fix, code=True))
+    if faults[0].remedy and (flags := remedy_flags(faults[0].remedy)):
+        lines.append(Line("flags", flags, code=True))
     lines += [Line("fix", result.fix)] if result.fix else []
     if (placement := result.placement) and result.outputs and placement.share < 0.5:
         lines.append(
-            Line("note", f"other providers ran most nodes: {_some(placement.elsewhere, 8)}")
+            Line("note", f"other providers ran most nodes: {some_of(placement.elsewhere, 8)}")
         )
     if result.cache and result.cache.used:
         whose = {
@@ -232,6 +235,52 @@ def detail_lines(result: TargetResult) -> list[Line]:
         }
         lines.append(Line("cache", f"the engine came from {whose[result.cache.kind]}"))
     return lines + [Line("note", note) for note in result.notes]
+
+
+def faults_of(result: TargetResult) -> tuple[Fault, ...]:
+    """At least one, which has the cause of harmless noise, or the only one that 0.1.0 saved."""
+    only = Fault(
+        inputs="given", trigger="", cause=result.cause, culprit=result.culprit, remedy=None
+    )
+    return result.faults or (only,)
+
+
+def _fault_lines(fault: Fault) -> Iterator[Line]:
+    if fault.trigger:
+        yield Line("shows in", fault.trigger)
+    if cause := fault.cause:
+        tried = some_of([experiment.change for experiment in cause.experiments], 8)
+        yield Line(
+            "cause", cause.summary + (f" ({tried})" if cause.kind == "unknown" and tried else "")
+        )
+        if cause.onset:
+            yield Line("begins", f"at {cause.onset}")
+    if culprit := fault.culprit:
+        yield Line("culprit", culprit_text(culprit))
+        if culprit.arbiter:
+            side = "unknown" if culprit.wrong_side == "unknown" else f"the {culprit.wrong_side}"
+            yield Line("wrong", f"{side}: {culprit.arbiter}")
+
+
+def settings(result: TargetResult) -> list[str]:
+    """How the user asked for its session to be set up and called."""
+    return [
+        *(f"{key}={value}" for key, value in result.session.items()),
+        *(["IO binding"] if result.binding else []),
+        *([f"{result.concurrency} threads"] if result.concurrency > 1 else []),
+    ]
+
+
+def remedy_flags(remedy: Remedy) -> str:
+    """The flags that audit a remedy, unless it needs another model."""
+    if remedy.keep is not None or remedy.widened or remedy.shapes:
+        return ""
+    flags = ["-t", remedy.target]
+    for flag, values in (("-O", remedy.options), ("-S", remedy.session)):
+        flags += [part for key, value in values.items() for part in (flag, f"{key}={value}")]
+    flags += ["--binding"] * remedy.binding
+    flags += ["--concurrency", str(remedy.concurrency)] * (remedy.concurrency > 1)
+    return shlex.join(flags)
 
 
 def _history_lines(result: TargetResult) -> Iterator[Line]:
@@ -247,7 +296,7 @@ def _history_lines(result: TargetResult) -> Iterator[Line]:
     before, now = history.placement, result.placement
     if before and now and share_text(before.share) != share_text(now.share):
         left = sorted(set(now.elsewhere) - set(before.elsewhere))
-        moved = f"; now elsewhere: {_some(left, 8)}" if left else ""
+        moved = f"; now elsewhere: {some_of(left, 8)}" if left else ""
         yield Line(
             "nodes", f"{share_text(before.share)} -> {share_text(now.share)} on the provider{moved}"
         )
@@ -262,6 +311,10 @@ def audit_lines(audit: Audit) -> list[Line]:
         Line("apart", f"{d.first} and {d.second}: {figure(d.relative_error)}")
         for d in audit.distances
     ]
+    chosen = dict.fromkeys(
+        ", ".join(settings(r)) for r in audit.results if r.provider and r.target != "reference"
+    )
+    lines += [Line("settings", text) for text in chosen if text]
     lines += [Line("note", note) for note in audit.notes]
     lines += [Line("warning", warning) for warning in audit.warnings]
     lines += [Line("warning", f"{f.cause}; {f.fix}") for f in audit.fingerprint.findings]
@@ -271,7 +324,3 @@ def audit_lines(audit: Audit) -> list[Line]:
 def change_lines(audit: Audit) -> list[str]:
     changes = audit.upgrade.changes if audit.upgrade else ()
     return [f"{c.field}: {c.before or 'none'} -> {c.after or 'none'}" for c in changes]
-
-
-def _some(names: Sequence[str], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,1 +1,1 @@
-"""Providers, environments, and the worker processes that run models in them."""
+"""Executes runs: environments, worker processes, their schedule, and engine caches."""

@@ -6,34 +6,23 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
+from epaudit import progress
+from epaudit.core import releases
+from epaudit.core.configuration import OWN, Environment
 from epaudit.errors import EpauditError
 from epaudit.files import cache_folder
 from epaudit.privacy import redact
-from epaudit.runtime import releases
-
-Progress = Callable[[str], None]
 
 READY = "requirements.json"  # written last, so a folder without it is an unfinished build
 _INTERPRETERS = ("bin/python", "bin/python3", "Scripts/python.exe", "python.exe")
 _OTHER_PYTHONS = ("3.11", "3.12", "3.10", "3.13")  # for releases with no wheel for ours
 
 
-@dataclass(frozen=True)
-class Environment:
-    label: str  # as the user wrote it; empty for epaudit's own interpreter
-    python: Path  # never resolved: a virtual environment's is a link
-    built: bool = False
-
-
-OWN = Environment("", Path(sys.executable))
-
-
-def find_environment(spec: str | None, libraries: Collection[str], say: Progress) -> Environment:
+def find_environment(spec: str | None, libraries: Collection[str] = ()) -> Environment:
     """`libraries` holds "cuda" and "tensorrt" if an onnxruntime-gpu is to come with them."""
     if not spec:
         return OWN
@@ -51,7 +40,7 @@ def find_environment(spec: str | None, libraries: Collection[str], say: Progress
         return Environment(spec, Path(found).absolute())
     requirements = _requirements(spec)
     is_gpu = any(re.match("onnxruntime[-_]gpu", Path(item).name) for item in requirements)
-    python = _cached(requirements, sorted(libraries) if is_gpu else [], say)
+    python = _cached(requirements, sorted(libraries) if is_gpu else [])
     return Environment(spec, python, built=True)
 
 
@@ -90,7 +79,7 @@ def is_runtime_package(name: str) -> bool:
     return bool(re.match(r"ort-nightly|onnxruntime($|-(?!ep-|extensions|genai|tools))", name))
 
 
-def _cached(requirements: list[str], libraries: list[str], say: Progress) -> Path:
+def _cached(requirements: list[str], libraries: list[str]) -> Path:
     from filelock import FileLock
 
     wheels = [Path(item).stat().st_mtime_ns for item in requirements if item.endswith(".whl")]
@@ -100,9 +89,9 @@ def _cached(requirements: list[str], libraries: list[str], say: Progress) -> Pat
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not ((folder / READY).exists() and _interpreter(folder)):
-                say(f"installing {' '.join(requirements)} (once; it is then cached)")
+                progress.say(f"installing {' '.join(requirements)} (once; it is then cached)")
                 try:
-                    _build(folder, requirements, libraries, say)
+                    _build(folder, requirements, libraries)
                     (folder / READY).write_text(json.dumps(requirements + libraries))
                 except BaseException:
                     shutil.rmtree(folder, ignore_errors=True)
@@ -117,7 +106,7 @@ def _cached(requirements: list[str], libraries: list[str], say: Progress) -> Pat
     return python
 
 
-def _build(folder: Path, requirements: list[str], libraries: list[str], say: Progress) -> None:
+def _build(folder: Path, requirements: list[str], libraries: list[str]) -> None:
     def install(*packages: str) -> str:
         return _uv(folder, "pip", "install", "--python", str(folder), "--", *packages)
 
@@ -140,7 +129,9 @@ def _build(folder: Path, requirements: list[str], libraries: list[str], say: Pro
         raise _cannot_install(requirements + more, problem)
     wants_tensorrt = "tensorrt" in libraries and not any("tensorrt" in r for r in requirements)
     if wants_tensorrt and install(requirement := releases.tensorrt_requirement(version)):
-        say(f"cannot install {requirement}; the system's TensorRT is used, if there is one")
+        progress.say(
+            f"cannot install {requirement}; the system's TensorRT is used, if there is one"
+        )
 
 
 def _uv(folder: Path, *arguments: str) -> str:

@@ -70,5 +70,9 @@ def placed_nodes(log: str) -> list[tuple[str, str, str]]:
     return nodes
 
 
-def active_optimizers(log: str) -> list[str]:
-    return list(dict.fromkeys(re.findall(r"GraphTransformer (\S+) modified: 1", plain(log))))
+def optimizers(log: str) -> dict[str, bool]:
+    """Each pass that an informative log names, and whether it changed the graph."""
+    found: dict[str, bool] = {}
+    for name, changed in re.findall(r"GraphTransformer (\S+) modified: (\d)", plain(log)):
+        found[name] = found.get(name, False) or changed == "1"
+    return found

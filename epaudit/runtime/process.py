@@ -11,14 +11,14 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import psutil
 
+from epaudit.core.run import Failure, RunFailed, Stage
 from epaudit.records import Symptom
-from epaudit.runtime import logs, serving
-
-Stage = Literal["start", "open", "run"]  # "start": the provider is not running at all
+from epaudit.runtime import logs
+from epaudit.worker import serving
 
 _LOG_BYTES = 16 << 20
 _WINDOWS_STATUS = {
@@ -29,20 +29,9 @@ _WINDOWS_STATUS = {
 }
 
 
-class Failure(Exception):
-    """A worker raised, crashed or hung. This is a result about a target, never an error of ours."""
-
-    def __init__(self, symptom: Symptom, stage: Stage, message: str, log: str = "") -> None:
-        super().__init__(message)
-        self.symptom, self.stage, self.message, self.log = symptom, stage, message, log
-
-    @property
-    def out_of_memory(self) -> bool:
-        words = ("SIGKILL", "out of memory", "Failed to allocate", "bad_alloc", "ALLOC_FAILED")
-        return any(word in self.message for word in words)
-
-
 class Process:
+    """A child in a process group of its own. What it writes to stderr goes to `log`."""
+
     def __init__(self, command: Sequence[str], variables: Mapping[str, str], log: Path) -> None:
         self._log = log
         self._lock = threading.Lock()
@@ -64,6 +53,7 @@ class Process:
         return self._child.poll() is None
 
     def ask(self, request: Mapping[str, Any], timeout: float, stage: Stage) -> Any:
+        """The result of one request. Raises RunFailed if it raises, dies or takes too long."""
         assert self._child.stdin
         with self._lock:
             with suppress(OSError, ValueError):  # it has died, as the missing reply will show
@@ -75,7 +65,7 @@ class Process:
         if reply["disk"]:
             raise OSError(serving.DISK_FULL[0], os.strerror(serving.DISK_FULL[0]))
         stage = "start" if reply["kind"] == "NotRunning" else stage
-        raise Failure("error", stage, logs.gist(reply["error"]), logs.tail(self.log()))
+        raise self._failed("error", stage, logs.gist(reply["error"]), reply["kind"])
 
     def exit_code(self, timeout: float) -> int | None:
         """Wait for a process that answers nothing to end. None if it had to be killed."""
@@ -130,9 +120,12 @@ class Process:
             if reply is not None:
                 return reply
             self.exit_code(5)
-            raise Failure("crash", stage, _ending(self._child.returncode), logs.tail(self.log()))
+            raise self._failed("crash", stage, _ending(self._child.returncode))
         self.kill()
-        raise Failure("hang", stage, f"hung: no answer in {timeout:g} s", logs.tail(self.log()))
+        raise self._failed("hang", stage, f"hung: no answer in {timeout:g} s")
+
+    def _failed(self, symptom: Symptom, stage: Stage, message: str, kind: str = "") -> RunFailed:
+        return RunFailed(Failure(symptom, stage, message, logs.tail(self.log()), kind))
 
 
 def _ending(code: int) -> str:

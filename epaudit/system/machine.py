@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from epaudit.records import SCHEMA, Fingerprint, Runtime
-from epaudit.system.gpus import Graphics
+from epaudit.runtime.gpus import Graphics
 from epaudit.version import __version__
 
 _RELEVANT = re.compile(

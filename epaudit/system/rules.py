@@ -7,11 +7,15 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from epaudit.core import providers, releases
+from epaudit.core.providers import Provider
+from epaudit.core.run import Failure
 from epaudit.records import Finding, Fingerprint, Runtime
-from epaudit.runtime import logs, providers, releases
+from epaudit.runtime import logs
 from epaudit.runtime.environments import is_runtime_package
-from epaudit.runtime.providers import Provider
-from epaudit.system.gpus import Graphics
+from epaudit.runtime.gpus import Graphics
+
+SEE_THE_LOG = "run `epaudit env` in this environment for the provider's log"
 
 Fields = dict[str, object] | None
 
@@ -31,8 +35,13 @@ class Facts:
     machine: Fingerprint
     runtime: Runtime
     provider: Provider = providers.CPU
-    text: str = ""  # the error and the log of the failed start
+    failure: Failure | None = None  # of the start
     device: str = "0"
+
+    @property
+    def text(self) -> str:
+        """All that the failed start said."""
+        return f"{self.failure.message}\n{self.failure.log}" if self.failure else ""
 
     @property
     def capability(self) -> int | None:
@@ -87,7 +96,8 @@ def _newer(facts: Facts) -> Fields:
 
 def _absent(facts: Facts) -> Fields:
     package = facts.provider.package
-    return {"package": package} if package and "it is not in " in facts.text else None
+    absent = facts.failure and facts.failure.kind == "Absent"
+    return {"package": package} if package and absent else None
 
 
 def _switched_off(facts: Facts) -> Fields:
@@ -328,12 +338,12 @@ def diagnose(rules: tuple[Rule, ...], facts: Facts) -> list[Finding]:
     ]
 
 
-def why_not_started(facts: Facts, message: str) -> tuple[str, str]:
-    """A reason and a fix. `message` is what ONNX Runtime said, for when no rule knows better."""
+def why_not_started(facts: Facts) -> tuple[str, str]:
+    """A reason and a fix. Where no rule knows, they are ONNX Runtime's own words and no fix."""
+    assert facts.failure
     findings = diagnose(AFTER_FAILED_START, facts)
     known = [finding for finding in findings if finding.rule != _NEWER.name]
     if known:
         return ", and ".join(finding.cause for finding in known[:2]), known[0].fix
-    said = logs.first_complaint(facts.text) if "fell back" in message else ""
-    reason = "; ".join([said or message, *(finding.cause for finding in findings)])
-    return reason, "run `epaudit env` in this environment for the provider's log"
+    said = logs.first_complaint(facts.failure.log) if facts.failure.kind == "NotRunning" else ""
+    return "; ".join([said or facts.failure.message, *(f.cause for f in findings)]), ""

@@ -1,49 +1,52 @@
 """`epaudit env`: the fingerprint, with every provider really started."""
 
+from dataclasses import replace as reconfigured
+from pathlib import Path
+
 from msgspec.structs import replace
 
+from epaudit import progress
+from epaudit.core.configuration import Configuration
+from epaudit.core.providers import offered_providers
 from epaudit.errors import EpauditError
 from epaudit.records import Fingerprint, ProviderStatus
-from epaudit.runtime.bench import Bench
-from epaudit.runtime.environments import Environment, find_environment
-from epaudit.runtime.probe import start_failure
-from epaudit.runtime.providers import Provider, offered_providers
-from epaudit.runtime.runner import Runner
-from epaudit.runtime.setups import Setup
+from epaudit.runtime.environments import find_environment
+from epaudit.runtime.executor import Executor
+from epaudit.runtime.probe import probe
 from epaudit.system import rules
-from epaudit.system.gpus import read_graphics
 from epaudit.system.machine import describe_machine
 
 
-def survey(bench: Bench, env: str | None) -> Fingerprint:
-    graphics = read_graphics()
-    machine = describe_machine(graphics, None)
-    environment = find_environment(env, ["cuda"] if graphics.gpus else [], bench.say)
+def survey(executor: Executor, env: str | None) -> Fingerprint:
+    """Describe this machine and the environment `env`."""
+    machine = describe_machine(executor.graphics.result(), None)
+    plain = Configuration(Path(), find_environment(env, ["cuda"] if machine.gpus else []))
     try:
-        offer = Runner(bench, environment, {}).offer
+        installed = executor.installed(plain)
     except EpauditError as error:
         return replace(machine, unavailable=machine.unavailable | {"runtime": str(error)})
-    offered = offered_providers(offer)
-    bench.say(f"starting {', '.join(provider.key for provider in offered)}")
-    starts = [bench.start(_start, bench, environment, provider, machine) for provider in offered]
+    offered = offered_providers(installed)
+    progress.say(f"starting {', '.join(provider.key for provider in offered)}")
+    starts = [
+        executor.start(_start, executor, reconfigured(plain, provider=provider.name), machine)
+        for provider in offered
+    ]
     statuses, loaded = zip(*(start.result() for start in starts), strict=True)
-    runtime = replace(offer.runtime, libraries={k: v for some in loaded for k, v in some.items()})
+    libraries = {name: version for some in loaded for name, version in some.items()}
+    runtime = replace(installed.runtime, libraries=libraries)
     findings = rules.diagnose(rules.GENERAL, rules.Facts(machine, runtime))
     return replace(machine, runtime=runtime, providers=statuses, findings=tuple(findings))
 
 
 def _start(
-    bench: Bench, environment: Environment, provider: Provider, machine: Fingerprint
+    executor: Executor, configuration: Configuration, machine: Fingerprint
 ) -> tuple[ProviderStatus, dict[str, str]]:
-    runner = Runner(bench, environment, {})
-    failure = start_failure(runner, Setup(environment, provider))
-    runtime, _ = runner.usage()
-    runner.stop()
-    if failure is None:
-        return ProviderStatus(name=provider.key, started=True), runtime.libraries
-    facts = rules.Facts(machine, runtime, provider, f"{failure.message}\n{failure.log}")
-    reason, fix = rules.why_not_started(facts, failure.message)
+    run, provider = probe(executor, configuration), configuration.traits
+    assert run.runtime
+    if run.failure is None:
+        return ProviderStatus(name=provider.key, started=True), run.runtime.libraries
+    reason, fix = rules.why_not_started(rules.Facts(machine, run.runtime, provider, run.failure))
     status = ProviderStatus(
-        name=provider.key, started=False, reason=reason, fix=fix, log=failure.log
+        name=provider.key, started=False, reason=reason, fix=fix, log=run.failure.log
     )
-    return status, runtime.libraries
+    return status, run.runtime.libraries

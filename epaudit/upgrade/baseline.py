@@ -12,10 +12,10 @@ from epaudit.errors import EpauditError
 from epaudit.files import replacing
 from epaudit.model.weights import Store
 from epaudit.records import Audit, Record, Rounding
-from epaudit.runtime import serving, wire
 from epaudit.verdict.excess import Draw
+from epaudit.worker import serving, wire
 
-FORMAT = 1
+FORMAT = 2  # which added the session settings, binding and concurrency
 SUFFIX = ".epaudit"
 MAX_BYTES = 64 << 30
 _DOCUMENT = "baseline.json"
@@ -33,6 +33,8 @@ class RecordedSample(Record, frozen=True, kw_only=True):
 
 
 class Baseline(Record, frozen=True, kw_only=True):
+    """The document in the archive."""
+
     format: int
     audit: Audit
     model_paths: tuple[str, ...]  # where it was: absolute, and from the baseline's folder
@@ -44,6 +46,10 @@ class Baseline(Record, frozen=True, kw_only=True):
     rtol: dict[str, float]
     seed: int
     samples: tuple[RecordedSample, ...]
+    session: dict[str, str] = msgspec.field(default_factory=dict)
+    binding: bool = False
+    concurrency: int = 1
+    generated: bool = False  # some of the inputs were
 
 
 class _Version(msgspec.Struct):
@@ -61,6 +67,7 @@ def check_replaceable(path: Path) -> None:
 
 
 def write_baseline(path: Path, baseline: Baseline, files: Mapping[str, Path]) -> None:
+    """`files` are the values files, by their names in the archive."""
     _check_size(path, sum(file.stat().st_size for file in files.values()))
     with replacing(path) as unfinished, zipfile.ZipFile(unfinished, "w") as archive:
         archive.writestr(_DOCUMENT, msgspec.json.encode(baseline), zipfile.ZIP_DEFLATED)

@@ -10,15 +10,18 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from epaudit.audit.case import Case
-from epaudit.audit.options import Options
-from epaudit.audit.pipeline import Auditor
-from epaudit.audit.running import TargetRun
-from epaudit.audit.targets import Target
+from epaudit import progress
+from epaudit.audit.checking import Check, start_checks
+from epaudit.audit.results import result_of
+from epaudit.audit.targets import plan_reference, plan_targets
+from epaudit.case.case import Case
+from epaudit.case.sampling import sample_case
 from epaudit.errors import EpauditError
+from epaudit.model.load import Model, load_model
+from epaudit.options import Options
 from epaudit.privacy import shareable
 from epaudit.records import SCHEMA, Bisection, Step
-from epaudit.runtime.bench import Bench
+from epaudit.runtime.executor import Executor
 
 _USUAL_TARGETS = {
     "gpu": "cuda:fp32",
@@ -30,6 +33,7 @@ _USUAL_TARGETS = {
 
 
 def released_versions(package: str) -> list[Version]:
+    """Those that pip lists for this Python, oldest first."""
     command = [sys.executable, "-m", "pip", "index", "versions", "--json", "--", package]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", stdin=subprocess.DEVNULL)
     if done.returncode:
@@ -40,7 +44,7 @@ def released_versions(package: str) -> list[Version]:
 
 
 def bisect_releases(
-    bench: Bench, model: Path, package: str, good: str, bad: str, options: Options
+    executor: Executor, path: Path, package: str, good: str, bad: str, options: Options
 ) -> Bisection:
     """`options.env` holds further requirements, which every release is installed with."""
     if any("@" in target for target in options.targets):
@@ -54,25 +58,31 @@ def bisect_releases(
     versions = _between(released_versions(name), name, good, bad)
     usual = next((target for word, target in _USUAL_TARGETS.items() if word in name), "cpu")
 
-    def env(version: Version) -> str:
-        return f"{package}=={version} {options.env or ''}".strip()
+    def on(version: Version) -> Options:
+        env = f"{package}=={version} {options.env or ''}".strip()
+        return replace(options, env=env, targets=options.targets or [usual], fresh=True)
 
-    auditor = Auditor(
-        bench, model, replace(options, env=env(versions[0]), targets=options.targets or [usual])
-    )
-    targets, case = auditor.plan(), auditor.sample()
+    model = load_model(path)
+    reference = plan_reference(executor, model, on(versions[0]))
+    plan_targets(reference, on(versions[0]))  # so that a mistake in them is no skipped release
+    case = sample_case(reference, on(versions[0]), path.name)
     steps: list[Step] = []
 
-    def check(version: Version, load_errors_are_bad: bool) -> Step:
-        bench.say(f"trying {name} {version}")
-        steps.append(_step(auditor, case, targets, version, env(version), load_errors_are_bad))
-        return steps[-1]
+    def check(version: Version, load_errors_are_bad: bool) -> tuple[Step, bool]:
+        progress.say(f"trying {name} {version}")
+        step, unloadable = _step(model, case, version, on(version), load_errors_are_bad)
+        steps.append(step)
+        progress.count(
+            f"{version} is {step.outcome}", len(steps), 2 + (len(versions) - 2).bit_length()
+        )
+        return step, unloadable
 
-    if (first := check(versions[0], True)).outcome != "good":
+    if (first := check(versions[0], True)[0]).outcome != "good":
         raise EpauditError(
             f"{name} {versions[0]} is not good ({first.reason}); give another --good"
         )
-    if (last := check(versions[-1], True)).outcome != "bad":
+    last, fails_to_load = check(versions[-1], True)
+    if last.outcome != "bad":
         raise EpauditError(
             f"{name} {versions[-1]} is not bad ({last.reason}); give another --bad, or the "
             "--inputs and -t that show the fault"
@@ -80,13 +90,13 @@ def bisect_releases(
     low, high, left = 0, len(versions) - 1, list(range(1, len(versions) - 1))
     while left := [position for position in left if low < position < high]:
         middle = left.pop(len(left) // 2)
-        outcome = check(versions[middle], "loading the model" in last.reason).outcome
+        outcome = check(versions[middle], fails_to_load)[0].outcome
         low, high = (
             (middle, high) if outcome == "good" else (low, middle if outcome == "bad" else high)
         )
     found = Bisection(
         schema=SCHEMA,
-        model=auditor.info.result(),
+        model=model.info,
         package=name,
         last_good=str(versions[low]),
         first_bad=str(versions[high]),
@@ -115,33 +125,30 @@ def _between(released: list[Version], package: str, good: str, bad: str) -> list
 
 
 def _step(
-    auditor: Auditor,
-    case: Case,
-    targets: list[Target],
-    version: Version,
-    env: str,
-    load_errors_are_bad: bool,
-) -> Step:
-    """A release that cannot be installed, start the provider or load the model says nothing."""
-    skipped = ""
-    for target in targets:
-        try:
-            setup = replace(target.setup, environment=auditor.planner.environment(env))
-            run = TargetRun(auditor.context, replace(target, setup=setup, cache="none"))
-            run.open(case)
-        except EpauditError as error:
-            return Step(version=str(version), outcome="skipped", reason=str(error))
-        run.run(case)
-        result = run.finish()
-        run.runner.stop()
-        reason = f"{result.target} {result.verdict}: {result.reason}"
-        unloadable = run.failure and run.failure.stage == "open" and run.failure.symptom == "error"
-        if result.verdict.fault and (load_errors_are_bad or not unloadable):
-            return Step(version=str(version), outcome="bad", reason=reason)
-        if not result.verdict.clean:
-            skipped = reason
-    if skipped:
-        return Step(version=str(version), outcome="skipped", reason=skipped)
-    return Step(
-        version=str(version), outcome="good", reason="it matches the good release's reference"
-    )
+    model: Model, case: Case, version: Version, options: Options, load_errors_are_bad: bool
+) -> tuple[Step, bool]:
+    """And whether it is bad by failing to load the model.
+
+    A release that cannot be installed, start the provider or load the model says nothing.
+    """
+    try:
+        targets = plan_targets(case.reference, options)
+        case, running = start_checks(model, case.reference, targets, lambda: case)
+        checks = list(running)
+    except EpauditError as error:
+        return Step(version=str(version), outcome="skipped", reason=str(error)), False
+
+    def reason(check: Check) -> str:
+        result = result_of(case, check, pictures=False)
+        return f"{result.target} {result.verdict}: {result.reason}"
+
+    for check in checks:
+        failure = check.judgement.failure
+        at_load = bool(failure and failure.stage == "open")
+        refused = at_load and check.judgement.symptom == "error"
+        if check.judgement.verdict.fault and (load_errors_are_bad or not refused):
+            return Step(version=str(version), outcome="bad", reason=reason(check)), at_load
+    if unclear := [check for check in checks if not check.judgement.verdict.clean]:
+        return Step(version=str(version), outcome="skipped", reason=reason(unclear[-1])), False
+    matches = "; ".join(["it matches the good release's reference", *case.warnings])
+    return Step(version=str(version), outcome="good", reason=matches), False

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from epaudit.audit.conclusion import joined
+from epaudit.audit.conclusion import names_of
 from epaudit.records import Change, History, TargetResult, Verdict
 
 REFERENCE = "reference"
@@ -84,5 +84,5 @@ def safety(results: Sequence[TargetResult], exit_code: int) -> tuple[int, str]:
         (skipped, "Not checked, as in the baseline: {}."),
     ]
     code = exit_code or (3 if lost else 0)
-    sentences = [words.format(joined(some)) for some, words in parts if some]
+    sentences = [words.format(names_of(some)) for some, words in parts if some]
     return code, " ".join(["Not safe:" if code else "Safe:", *sentences])

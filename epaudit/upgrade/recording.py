@@ -4,19 +4,30 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from epaudit.audit.case import Case
-from epaudit.audit.pipeline import Auditor
-from epaudit.records import Audit, Rounding, Verdict
+from epaudit import progress
+from epaudit.audit.external import EXTERNAL
+from epaudit.audit.pipeline import Audited
+from epaudit.audit.targets import Target
+from epaudit.options import Options
+from epaudit.records import Rounding, Verdict
 from epaudit.upgrade.baseline import FORMAT, Baseline, RecordedSample, write_baseline
 
 
-def save_baseline(path: Path, audit: Audit, auditor: Auditor, case: Case) -> None:
-    options = auditor.options
-    pairs = zip(auditor.runs, audit.results, strict=False)
-    runs = {result.target: run for run, result in pairs if run.target.cache not in ("user", "warm")}
+def save_baseline(path: Path, audited: Audited, options: Options) -> None:
+    """Write the case with every target's outputs. `audited.audit` is saved as it stands."""
+    case = audited.case
+    checks = {
+        result.target: check
+        for check, result in zip(audited.checks, audited.audit.results, strict=True)
+        if check.target.cache not in ("user", "warm") and check.target.label != EXTERNAL
+    }
+    runs = [check.judgement.run for check in checks.values()]
     roundings: set[Rounding] = {
         "fp32",
-        *(run.setup.rounding for run in runs.values() if run.tally),
+        *(run.configuration.rounding for run in runs if run.outputs),
+    }
+    answers = {
+        label: (c.judgement.run.by_sample, c.judgement.by_sample) for label, c in checks.items()
     }
     files: dict[str, Path] = {}
 
@@ -24,52 +35,61 @@ def save_baseline(path: Path, audit: Audit, auditor: Auditor, case: Case) -> Non
         files[name] = file
         return name
 
-    auditor.bench.say("recording envelopes")
+    progress.say("recording envelopes")
     samples = []
-    for number, sample in enumerate(case.samples):
-        folder = f"samples/{number}"
-        reference = packed(f"{folder}/reference.values", sample.expected)
-        targets = {}
-        for position, (label, run) in enumerate(runs.items()):
-            if run.tally and number in run.tally.files:
-                same = run.tally.samples[number].verdict is Verdict.IDENTICAL
-                own = f"{folder}/target{position}.values"
-                targets[label] = reference if same else packed(own, run.tally.files[number])
-        envelope = auditor.judge.envelope
+    for call, expected in zip(case.workload.samples, case.expected.outputs, strict=True):
+        folder = f"samples/{call.sample}"
+        reference = packed(f"{folder}/reference.values", expected)
+        targets = {
+            label: reference
+            if scores[call.sample].verdict is Verdict.IDENTICAL
+            else packed(f"{folder}/target{position}.values", outputs[call.sample])
+            for position, (label, (outputs, scores)) in enumerate(answers.items())
+            if call.sample in scores
+        }
         for rounding in roundings:
-            envelope.draws(sample.inputs, rounding, 1)
+            case.envelope.draws(call, rounding, 1)
         samples.append(
             RecordedSample(
-                label=sample.label,
-                inputs=packed(f"{folder}/inputs.values", sample.inputs[0]),
+                label=case.labels[call.sample],
+                inputs=packed(f"{folder}/inputs.values", call.inputs[0]),
                 reference=reference,
                 targets=targets,
-                envelopes={p: envelope.drawn[sample.inputs, p] for p in sorted(roundings)},
+                envelopes={each: case.envelope.drawn[call, each] for each in sorted(roundings)},
             )
         )
     baseline = Baseline(
         format=FORMAT,
-        audit=audit,
-        model_paths=_places(auditor, path),
-        targets={label: _from_home(run.target.spec) for label, run in runs.items()},
+        audit=audited.audit,
+        model_paths=_places(audited, path),
+        targets={label: _from_home(_spec(check.target)) for label, check in checks.items()},
         env=options.env and _from_home(options.env),
         reference=_from_home(options.reference),
-        provider_options=dict(options.provider_options),
-        atol=dict(options.limits.atol),
-        rtol=dict(options.limits.rtol),
-        seed=options.inputs.seed,
+        provider_options=dict(options.options),
+        session=dict(options.session),
+        binding=bool(options.binding),
+        concurrency=options.concurrency or 1,
+        atol=dict(options.atol),
+        rtol=dict(options.rtol),
+        generated=case.generated,
+        seed=options.seed,
         samples=tuple(samples),
     )
     write_baseline(path, baseline, files)
+
+
+def _spec(target: Target) -> str:
+    """Without the default environment, which `verify` may change."""
+    return target.configuration.spec if target.env else target.configuration.spec.partition("@")[0]
 
 
 def _from_home(text: str) -> str:
     return text.replace(str(Path.home()) + os.sep, "~/")
 
 
-def _places(auditor: Auditor, baseline: Path) -> tuple[str, ...]:
-    model = auditor.model.path
-    if model.is_relative_to(auditor.bench.store.folder):  # it was given as a ModelProto
+def _places(audited: Audited, baseline: Path) -> tuple[str, ...]:
+    model = audited.model.path
+    if model.is_relative_to(audited.case.executor.store.folder):  # it was given as a ModelProto
         return ()
     places = [_from_home(str(model))]
     with suppress(ValueError):  # on another Windows drive

@@ -2,28 +2,32 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from msgspec.structs import replace as changed
 
-from epaudit.audit.case import Answered, Case
-from epaudit.audit.options import Options
-from epaudit.audit.pipeline import Auditor
-from epaudit.audit.running import TargetRun
-from epaudit.audit.targets import CACHED, Target, parse_target
+from epaudit.audit.checking import Check, start_checks
+from epaudit.audit.explaining import explained
+from epaudit.audit.pipeline import Audited
+from epaudit.audit.results import result_of
+from epaudit.audit.summary import summarise
+from epaudit.audit.targets import CACHED, Target, parse_target, plan_reference, plan_targets
+from epaudit.case.case import Case
+from epaudit.case.envelope import DrawnEnvelope
+from epaudit.case.reference import Reference
+from epaudit.case.sampling import workload_of
+from epaudit.core.providers import key_of
+from epaudit.core.run import Call, Run, Workload
 from epaudit.errors import EpauditError
-from epaudit.model.load import load_model
-from epaudit.privacy import shareable
-from epaudit.records import Audit, Difference, TargetResult, Upgrade, Verdict
-from epaudit.runtime.bench import Bench
-from epaudit.runtime.providers import key_of
-from epaudit.runtime.runner import Runner
-from epaudit.runtime.subject import Reference, Subject
-from epaudit.system.differences import audit_facts, differences
+from epaudit.model.load import Model, load_model
+from epaudit.options import Options
+from epaudit.records import Audit, Difference, History, TargetResult, Upgrade, Verdict
+from epaudit.report.facts import audit_facts, differences
+from epaudit.runtime.executor import Executor
 from epaudit.upgrade.baseline import Baseline, read_baseline
 from epaudit.upgrade.history import REFERENCE, history_of, safety
-from epaudit.verdict.judge import worst_verdict
 from epaudit.verdict.limits import Limits
 
 _PIN = re.compile(
@@ -33,74 +37,93 @@ _PIN = re.compile(
 
 
 def verify_baseline(
-    bench: Bench, path: Path, model: Path | None, options: Options, other_model: bool
-) -> tuple[Audit, Auditor]:
+    executor: Executor, path: Path, model_path: Path | None, given: Options, other_model: bool
+) -> Audited:
     """`other_model`: the user has said that a model with another hash is intended."""
-    baseline, files = read_baseline(path, bench.store)
-    recorded = baseline.audit
-    model = _find_model(path, baseline, model, other_model)
-    auditor = Auditor(bench, model, _options(baseline, options), keep_outputs=True)
-    same_model = auditor.info.result().sha256 == recorded.model.sha256
+    baseline, files = read_baseline(path, executor.store)
+    options, moved = _options(baseline, given), bool(given.targets)
+    model = load_model(_find_model(path, baseline, model_path, other_model))
+    same_model = model.info.sha256 == baseline.audit.model.sha256
     if not same_model and not other_model:
-        raise _another_model(model, path)
-    samples = [Answered((files[s.inputs],), files[s.reference], s.label) for s in baseline.samples]
-    case = Case(samples, recorded.inputs, warnings=list(recorded.warnings))
-    for sample, saved in zip(samples, baseline.samples if same_model else (), strict=False):
-        auditor.judge.envelope.drawn |= {
-            (sample.inputs, p): draws for p, draws in saved.envelopes.items()
-        }
+        raise _another_model(model.path, path)
+    labels = {_name(spec, moved): label for label, spec in baseline.targets.items()}
+    recorded = {result.target: result for result in baseline.audit.results}
 
-    before = {_name(spec, bool(options.targets)): label for label, spec in baseline.targets.items()}
-    results_before = {result.target: result for result in recorded.results}
+    def earlier(target: Target) -> TargetResult | None:
+        return recorded.get(labels.get(_name(target.label, moved), ""))
 
-    def earlier(label: str) -> TargetResult | None:
-        return results_before.get(before.get(_name(label, bool(options.targets)), ""))
-
+    reference = plan_reference(executor, model, options)
     targets = [
-        replace(t, required=False)
-        if not options.targets
-        and (was := earlier(t.label))
-        and was.verdict is Verdict.SKIPPED
-        and not was.required
-        else t
-        for t in auditor.plan()
+        replace(target, required=False) if not moved and _never_ran(earlier(target)) else target
+        for target in plan_targets(reference, options)
     ]
-    auditor.begin([*targets, Target(REFERENCE, auditor.subject.reference.setup, required=True)])
-    results = auditor.run(case)
-    reference = next(result for result in results if result.target == REFERENCE)
-    if reference.verdict.clean:
-        auditor.runs.pop(results.index(reference))
-        results.remove(reference)
-    drifts = [
-        _drift(auditor, run, earlier(run.target.label), baseline, files) for run in auditor.runs
-    ]
+    today = Target(REFERENCE, replace(reference.configuration, is_reference=False), required=True)
+    case, running = start_checks(
+        model,
+        reference,
+        [*targets, today],
+        lambda: _case(reference, baseline, files, options, same_model),
+    )
+    *checks, last = running
+    checks += [] if last.judgement.verdict.clean else [last]
+    drifts = {c.target.label: _drift(case, c, earlier(c.target), baseline, files) for c in checks}
 
-    def with_history(some: list[TargetResult]) -> list[TargetResult]:
-        pairs = zip(some, drifts, strict=True)
-        return [changed(r, history=history_of(r, earlier(r.target), drift)) for r, drift in pairs]
+    def history(check: Check, result: TargetResult) -> History:
+        return history_of(result, earlier(check.target), drifts[check.target.label])
 
-    results = with_history(results)
-    if reference.verdict.clean or not options.explain:
-        results = auditor.explain(case, results)
-    elif same_model and (subject := _recorded_reference(auditor, baseline)):
-        results = auditor.explain(case, results, subject)
+    notes, cuts = [], case if last.judgement.verdict.clean or not options.explain else None
+    if cuts := cuts or (_as_recorded(case, model, baseline, options) if same_model else None):
+        checks = explained(
+            cuts, checks, options, lambda c: history(c, result_of(case, c, False)).change != "known"
+        )
     else:
-        auditor.notes.append(
+        notes.append(
             "nothing is explained, since the reference that made the baseline cannot be run here"
         )
-    results = [
-        _with_known_cause(result, earlier(result.target)) for result in with_history(results)
-    ]
-    if options.env and (
-        pinned := [t.label for t in targets if "@" in t.label and not options.targets]
-    ):
-        case.warnings.append(
-            f"--env does not move {', '.join(pinned)}; give -t PROVIDER@ENV for that"
-        )
-    if left := [label for label in results_before if label not in baseline.targets]:
-        auditor.notes.append(f"not run again: {', '.join(left)}")
-    audit = auditor.audit(case, results, named=True)
-    return shareable(_with_upgrade(audit, recorded, reference.verdict)), auditor
+    if left := [label for label in recorded if label not in baseline.targets]:
+        notes.append(f"not run again: {', '.join(left)}")
+    if given.env and not moved and (pinned := [target.label for target in targets if target.env]):
+        warning = f"--env does not move {', '.join(pinned)}; give -t PROVIDER@ENV for that"
+        case = replace(case, warnings=(*case.warnings, warning))
+    audit = summarise(model, case, checks, options)
+    results = tuple(
+        _with_history(result, history(check, result), earlier(check.target))
+        for check, result in zip(checks, audit.results, strict=True)
+    )
+    audit = changed(audit, results=results, notes=(*audit.notes, *notes))
+    return Audited(
+        _with_upgrade(audit, baseline.audit, last.judgement.verdict), model, case, tuple(checks)
+    )
+
+
+def _never_ran(result: TargetResult | None) -> bool:
+    return bool(result and result.verdict is Verdict.SKIPPED and not result.required)
+
+
+def _case(
+    reference: Reference,
+    baseline: Baseline,
+    files: Mapping[str, Path],
+    options: Options,
+    same_model: bool,
+) -> Case:
+    """Its right answers are the recorded ones."""
+    calls = tuple(Call((files[sample.inputs],), n) for n, sample in enumerate(baseline.samples))
+    answers = tuple(files[sample.reference] for sample in baseline.samples)
+    envelope = DrawnEnvelope(reference)
+    for call, sample in zip(calls, baseline.samples if same_model else (), strict=False):
+        envelope.drawn |= {(call, rounding): draws for rounding, draws in sample.envelopes.items()}
+    return Case(
+        reference,
+        Run(reference.configuration, Workload(calls), answers),
+        workload_of(calls, options),
+        envelope,
+        Limits(options.atol, options.rtol),
+        inputs=baseline.audit.inputs,
+        labels=tuple(sample.label for sample in baseline.samples),
+        generated=baseline.generated,
+        warnings=baseline.audit.warnings,
+    )
 
 
 def _name(label: str, any_env: bool) -> str:
@@ -127,11 +150,13 @@ def _options(baseline: Baseline, given: Options) -> Options:
         given,
         targets=targets,
         reference=baseline.reference,
-        provider_options={**kept, **given.provider_options},
-        limits=Limits(
-            {**baseline.atol, **given.limits.atol}, {**baseline.rtol, **given.limits.rtol}
-        ),
-        inputs=replace(given.inputs, seed=baseline.seed),
+        options={**kept, **given.options},
+        session={**baseline.session, **given.session},
+        binding=baseline.binding if given.binding is None else given.binding,
+        concurrency=given.concurrency or baseline.concurrency,
+        atol={**baseline.atol, **given.atol},
+        rtol={**baseline.rtol, **given.rtol},
+        seed=baseline.seed,
     )
 
 
@@ -157,7 +182,7 @@ def _find_model(path: Path, baseline: Baseline, given: Path | None, other_model:
         )
     if other_model or len(present) == 1:
         return present[0]
-    same = (p for p in present if load_model(p).describe().sha256 == baseline.audit.model.sha256)
+    same = (p for p in present if load_model(p).info.sha256 == baseline.audit.model.sha256)
     return next(same, present[0])
 
 
@@ -169,48 +194,54 @@ def _another_model(model: Path, baseline: Path) -> EpauditError:
 
 
 def _drift(
-    auditor: Auditor,
-    run: TargetRun,
+    case: Case,
+    check: Check,
     before: TargetResult | None,
     baseline: Baseline,
     files: Mapping[str, Path],
 ) -> Verdict | None:
-    if not (before and run.tally):
+    """The target's outputs against its own recorded ones, where there are both."""
+    run, now = check.judgement.run, check.judgement.run.by_sample
+    names = (sample.targets.get(before.target) if before else None for sample in baseline.samples)
+    both = {
+        c: files[n]
+        for c, n in zip(case.workload.samples, names, strict=True)
+        if n and c.sample in now
+    }
+    if not both:
         return None
-    outputs = [
-        output
-        for number, got in run.tally.files.items()
-        if (name := baseline.samples[number].targets.get(before.target))
-        for output in auditor.judge.judge(
-            run.tally.case.samples[number].inputs, files[name], got, run.setup.rounding
-        )
-    ]
-    return worst_verdict(outputs) if outputs else None
+    calls = Workload(tuple(both))
+    then = replace(case, expected=Run(run.configuration, calls, tuple(both.values())))
+    return then.judge(Run(run.configuration, calls, tuple(now[c.sample] for c in both))).verdict
 
 
-def _recorded_reference(auditor: Auditor, baseline: Baseline) -> Subject | None:
+def _as_recorded(case: Case, model: Model, baseline: Baseline, options: Options) -> Case | None:
     """Cuts need intermediate values, and only the reference that made the baseline has those."""
-    version = baseline.audit.reference.rpartition(" ")[2]
-    setup = auditor.subject.reference.setup
-    package = "onnxruntime-gpu" if setup.provider.nvidia else "onnxruntime"
+    recorded, traits = baseline.audit, case.reference.configuration.traits
+    runtime = recorded.reference_runtime
+    version = runtime.version if runtime else recorded.reference.rpartition(" ")[2]  # in format 1
+    package = "onnxruntime-gpu" if traits.nvidia else "onnxruntime"
     for env in filter(None, (baseline.env, f"{package}=={version}")):
-        try:
+        with suppress(EpauditError):
             if _is_plain(env):
-                environment = auditor.planner.environment(env)
-                runner = Runner(auditor.bench, environment, setup.variables)
-                if runner.offer.runtime.version == version:
-                    return auditor.subject_on(
-                        Reference(runner, replace(setup, environment=environment))
-                    )
-        except EpauditError:
-            continue
+                then = replace(options, reference=f"{case.reference.configuration.provider}@{env}")
+                reference = plan_reference(case.executor, model, then)
+                if case.executor.installed(reference.configuration).runtime.version == version:
+                    return replace(case, reference=reference, envelope=DrawnEnvelope(reference))
     return None
 
 
-def _with_known_cause(result: TargetResult, before: TargetResult | None) -> TargetResult:
-    if before and result.history and result.history.change == "known":
-        return changed(result, cause=before.cause, culprit=before.culprit)
-    return result
+def _with_history(
+    result: TargetResult, history: History, before: TargetResult | None
+) -> TargetResult:
+    """A fault that the baseline holds was explained there."""
+    if before and history.change == "known":
+        faults = before.faults or tuple(
+            changed(each, cause=before.cause, culprit=before.culprit)
+            for each in result.faults or ()
+        )
+        result = changed(result, cause=before.cause, culprit=before.culprit, faults=faults)
+    return changed(result, history=history)
 
 
 def _with_upgrade(audit: Audit, recorded: Audit, reference: Verdict) -> Audit:

@@ -1,1 +1,1 @@
-"""Noise or fault: the envelope, the judgement, and the patterns in an error."""
+"""Noise or fault: the judgement, and the patterns in an error. Nothing here runs a model."""

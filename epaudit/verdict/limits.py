@@ -7,26 +7,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from epaudit.errors import EpauditError
-from epaudit.model.inputs.request import listed
 from epaudit.model.values import Array
+from epaudit.parsing import EVERY_OUTPUT
+from epaudit.text import listed
 
-EVERY_OUTPUT = ""
 _BLOCK = 1 << 18
-
-
-def parse_limits(flag: str, texts: Iterable[str]) -> dict[str, float]:
-    limits = {}
-    for text in texts:
-        name, _, number = text.rpartition("=")
-        try:
-            limits[name] = float(number)
-        except ValueError as error:
-            raise EpauditError(f"cannot read {flag} {text!r}; write 1e-3 or OUTPUT=1e-3") from error
-    return limits
 
 
 @dataclass(frozen=True)
 class Limits:
+    """By output name, or for EVERY_OUTPUT."""
+
     atol: Mapping[str, float] = field(default_factory=dict)
     rtol: Mapping[str, float] = field(default_factory=dict)
 
@@ -65,3 +56,6 @@ def over_limit(expected: Array, got: Array, atol: float, rtol: float) -> float:
             ratios = error / (atol + rtol * np.abs(a.astype(wide)))
             largest = max(largest, float(ratios.max(initial=0, where=error > 0)))
     return largest
+
+
+NO_LIMITS = Limits()

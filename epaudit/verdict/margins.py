@@ -1,10 +1,8 @@
 """The constants that a verdict depends on. scripts/calibrate.py measures their effect."""
 
 from epaudit.model.rounding import Bits
+from epaudit.records import THRESHOLD as THRESHOLD
 from epaudit.records import Rounding
-
-# An error up to this many times the envelope is noise. Healthy runs stay near 1.
-THRESHOLD = 8.0
 
 # Explained by rounding or not, a relative L2 error above this is too large to vouch for.
 UNSTABLE = 0.05

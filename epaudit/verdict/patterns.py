@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from epaudit.model.values import Array, name_of, shape_text
+from epaudit.model.values import Array, name_of
 from epaudit.records import OutputResult, Pattern
+from epaudit.text import shape_text
 from epaudit.verdict.spread import is_continuous
 
 _MAX_VALUES = 1 << 22  # of a larger output, only the leading items are looked at

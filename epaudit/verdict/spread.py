@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import field
 
-from epaudit.model.values import Array, Value, is_float, name_of, shape_text
+from epaudit.model.values import Array, Value, is_float, name_of
 from epaudit.records import Record
+from epaudit.text import shape_text
 from epaudit.verdict import margins
 
 _BLOCK = 1 << 16

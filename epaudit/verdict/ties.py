@@ -6,10 +6,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from epaudit.model.values import Array, Values
+from epaudit.records import Rounding
+from epaudit.verdict import margins
 from epaudit.verdict.spread import is_continuous
 
 _MAX_ROWS = 20_000
 _ROWS_TO_BE_SURE = 6  # without a ranking operator, fewer could be sorted by chance
+
+
+def tie_unit(rounding: Rounding) -> float:
+    """The relative distance at which two scores are tied."""
+    return margins.THRESHOLD * 2.0 ** -margins.BITS[rounding].other
 
 
 def untangle(expected: Values, got: Values, unit: float, ranks: bool) -> tuple[Values, int]:
@@ -31,6 +38,8 @@ def untangle(expected: Values, got: Values, unit: float, ranks: bool) -> tuple[V
         if not (2 if ranks else _ROWS_TO_BE_SURE) <= lead[-1] <= _MAX_ROWS:
             continue
         members = [member for member in members if result[member[0]] is member[2]]
+        if not members:  # they were put in order along another axis
+            continue
         tables = [(_rows(first, lead), _rows(second, lead)) for _, first, second in members]
         orders = [
             _order([(a[i], b[i]) for a, b in tables], unit, ranks) for i in range(_items(lead))

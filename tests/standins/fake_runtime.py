@@ -2,6 +2,9 @@
 
 TensorRT's rules for options and for its engine cache follow its documentation and source. This
 shows what epaudit sends and how it reacts. It shows nothing about TensorRT itself.
+
+A wrong value is planted in the graph, behind each node of the operator `op`. It spreads from there,
+or hides, as a wrong kernel's does.
 """
 
 import json
@@ -9,6 +12,7 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,10 +23,11 @@ import numpy as np
 import onnxruntime as ort
 
 CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
+RealSession, from_numpy = ort.InferenceSession, ort.OrtValue.ortvalue_from_numpy
 HOME = Path(sys.prefix)
 CONFIG = json.loads((HOME / "standin.json").read_text())
 KNOWN = {
-    CUDA: r"device_id|use_tf32|cudnn_conv_\w+|prefer_nhwc",
+    CUDA: r"device_id|use_tf32|cudnn_conv_\w+|prefer_nhwc|enable_cuda_graph",
     TENSORRT: r"device_id|trt_\w+_(enable|fallback|path|shapes|level)",
 }
 
@@ -37,10 +42,54 @@ def check_options(name, options):
         raise RuntimeError("Give the min, opt and max profiles together.")
 
 
-class FakeSession(ort.InferenceSession):
+def planted(path, factor):
+    """With the output of each node that `op` names, or that reads it, times `factor`."""
+    import onnx
+
+    model = onnx.shape_inference.infer_shapes(onnx.load(path, load_external_data=False))
+    wanted = CONFIG.get("op", model.graph.node[-1].op_type).split()
+
+    def plant(graph):
+        types = {v.name: v.type.tensor_type.elem_type for v in (*graph.value_info, *graph.output)}
+        for position, node in reversed(list(enumerate(graph.node))):
+            for attribute in node.attribute:
+                plant(attribute.g)
+            if {node.op_type, *node.input, *node.output} & set(wanted):
+                name, node.output[0] = node.output[0], f"right {node.output[0]}"
+                by = onnx.helper.make_tensor(f"by {name}", types.get(name) or 1, [], [factor])
+                wrong = onnx.helper.make_node("Mul", [node.output[0], by.name], [name])
+                graph.initializer.append(by)
+                graph.node.insert(position + 1, wrong)
+
+    plant(model.graph)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(Path(path).parent)
+    )
+    return RealSession(model.SerializeToString(), options, [CPU])
+
+
+class FakeBinding(ort.IOBinding):
+    def __init__(self, session):
+        super().__init__(session)
+        self.inputs, self.outputs = {}, []
+
+    def bind_ortvalue_input(self, name, value):
+        self.inputs[name] = value
+
+    def bind_output(self, name, device, device_id):
+        pass
+
+    def copy_outputs_to_cpu(self):
+        return self.outputs
+
+
+class FakeSession(RealSession):
     def _create_inference_session(self, providers, provider_options, disabled_optimizers=None):
         self.posing, self.options = providers[0]
-        self.fault, self.runs = None, 0
+        self.fault, self.runs, self.captured = None, 0, None
+        self.wrong, self.busy = {}, threading.Lock()
         if self.posing != CPU:
             self.pose(providers)
         super()._create_inference_session([CPU], None, disabled_optimizers)
@@ -55,7 +104,9 @@ class FakeSession(ort.InferenceSession):
         for name, options in providers:
             check_options(name, options)
         model = Path(self._model_path)
-        self.affected = CONFIG.get("op", "").encode() in model.read_bytes()
+        self.affected = any(
+            op.encode() in model.read_bytes() for op in CONFIG.get("op", "").split() or [""]
+        )
         cured = CONFIG.get("cure") and CONFIG["cure"].items() <= self.options.items()
         self.fault = CONFIG.get("once_cured" if cured else "fault") if self.affected else None
         if self.fault == "falls back":
@@ -80,8 +131,23 @@ class FakeSession(ort.InferenceSession):
         chosen = owners.get(self.fault, [self.posing])
         return [SimpleNamespace(ep_name=owner, get_nodes=lambda: [node]) for owner in chosen]
 
+    def io_binding(self):
+        return FakeBinding(self)
+
+    def run_with_iobinding(self, binding, options=None):
+        # A CUDA graph goes on reading and writing the buffers that it captured.
+        if self.options.get("enable_cuda_graph") == "1":
+            binding = self.captured = self.captured or binding
+        feed = {name: value.numpy() for name, value in binding.inputs.items()}
+        binding.outputs = self.compute(None, feed, options, bound=True)
+
     def run(self, names, feed, options=None):
+        values = self.compute(names, feed, options)
+        return [] if self.options.get("enable_cuda_graph") == "1" and self.runs > 1 else values
+
+    def compute(self, names, feed, options, bound=False):
         fault = self.fault
+        self.runs += 1
         if fault == "crashes":
             sys.stderr.write("Skipping tactic 3\n" * 50_000 + "last words\n")
             sys.stderr.flush()
@@ -99,24 +165,31 @@ class FakeSession(ort.InferenceSession):
             getattr(value, "size", 0) >= CONFIG.get("from_size", 0) for value in feed.values()
         )
         if self.posing == CUDA and "NVIDIA_TF32_OVERRIDE" not in os.environ and large:
-            feed = {
-                name: value.astype(np.float16).astype(value.dtype) for name, value in feed.items()
-            }
-        values = super().run(names, feed, options)
-        if fault == "is wrong" and large:
-            return [value * np.float32(1.01) for value in values]
-        if fault == "is wrong later":
-            self.fault = "is wrong"
-        if fault == "jitters, and is wrong once":
-            self.runs += 1
-            factor = 1.01 if self.runs == 2 else 1 + (self.runs > 1) * 2**-22
-            return [value * np.float32(factor) for value in values]
-        if fault == "jitters":
-            self.fault = None
-            return [np.nextafter(value, np.float32(9)) for value in values]
-        return values
+            floats = {n: v for n, v in feed.items() if getattr(v, "dtype", None) == np.float32}
+            feed = feed | {n: v.astype(np.float16).astype(v.dtype) for n, v in floats.items()}
+        wrong = {
+            "is wrong": large,
+            "is wrong later": self.runs > 1,
+            "is wrong when bound": bound,
+            "is wrong in company": fault == "is wrong in company" and self.meets_another(),
+            "jitters, and is wrong once": self.runs == 2,
+        }
+        jitters = "jitters" in (fault or "") and self.runs > 1
+        if not (wrong.get(fault) or jitters):
+            return super().run(names, feed, options)
+        factor = CONFIG.get("factor", 1.01) if wrong.get(fault) else 1 + 2**-22
+        if factor not in self.wrong:
+            self.wrong[factor] = planted(self._model_path, factor)
+        return self.wrong[factor].run(names, feed, options)
+
+    def meets_another(self):
+        if alone := self.busy.acquire(blocking=False):
+            time.sleep(0.02)
+            self.busy.release()
+        return not alone
 
 
+ort.OrtValue.ortvalue_from_numpy = lambda array, *device: from_numpy(array)
 ort.InferenceSession = FakeSession
 ort.get_available_providers = lambda: [*CONFIG["providers"], CPU]
 ort.preload_dlls = lambda: None

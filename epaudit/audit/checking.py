@@ -1,0 +1,112 @@
+"""Runs the targets side by side and judges them. Nothing that a target does wrong is raised."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+from epaudit import progress
+from epaudit.audit.engines import check_with_cache
+from epaudit.audit.skips import diagnosed, prepare
+from epaudit.audit.targets import Target
+from epaudit.case.case import Case
+from epaudit.case.reference import Reference
+from epaudit.core.configuration import Configuration
+from epaudit.core.run import Workload
+from epaudit.errors import EpauditError
+from epaudit.explain.faults import Faults
+from epaudit.inputs.samples import dimension_names
+from epaudit.model.load import Model
+from epaudit.model.signature import input_slots
+from epaudit.model.values import in_numpy
+from epaudit.records import CacheUse, Cause
+from epaudit.runtime.vetting import vet_session
+from epaudit.verdict.judge import Judgement
+
+
+@dataclass(frozen=True)
+class Check:
+    """One target, with all that is known of it so far."""
+
+    target: Target
+    judgement: Judgement
+    cache: CacheUse | None = None
+    notes: tuple[str, ...] = ()
+    faults: Faults | None = None  # None until it is explained
+    harmless: Cause | None = None  # of a clean target's error
+
+
+def start_checks(
+    model: Model, reference: Reference, targets: Sequence[Target], make_case: Callable[[], Case]
+) -> tuple[Case, Iterator[Check]]:
+    """The targets build their sessions while the case is made. Their checks come in order."""
+    executor, warnings = reference.executor, _vetted(reference, targets)
+    pending: Future[Case] = Future()
+    try:
+        jobs = [
+            None
+            if target.cache == "warm"
+            else executor.start(_check, model, reference, target, pending)
+            for target in targets
+        ]
+        case = make_case()
+        _check_bindable(case, targets)
+        pending.set_result(case := replace(case, warnings=(*case.warnings, *warnings)))
+    finally:
+        pending.cancel()
+
+    def finished() -> Iterator[Check]:
+        progress.say(f"running {', '.join(target.label for target in targets)}")
+        on_gpu = {t.configuration.rounding for t in targets if t.configuration.traits.nvidia}
+        for rounding in (
+            sorted(on_gpu - {"fp32"}) if on_gpu and executor.graphics.result().gpus else ()
+        ):
+            case.envelope.draws(case.workload.calls[0], rounding, 1)  # while CUDA loads
+        for target, job in zip(targets, jobs, strict=True):  # a warm run follows its cold one
+            yield job.result() if job else _check(model, reference, target, pending)
+
+    return case, finished()
+
+
+def _check(model: Model, reference: Reference, target: Target, pending: Future[Case]) -> Check:
+    def workload() -> Workload:
+        return pending.result().workload
+
+    def check(configuration: Configuration) -> Judgement:
+        run = reference.executor.execute(configuration, workload, measure=True)
+        return pending.result().judge(diagnosed(reference, run))
+
+    def graph() -> tuple[str, object]:
+        edited = reference.proto is not model.proto and reference.proto
+        return model.path.name, (model.info.sha256, edited and edited.SerializeToString())
+
+    with progress.task(target.label):
+        progress.count("starting", 0, None)
+        if (run := prepare(reference, target.configuration)).failure:
+            found = Check(target, Judgement(diagnosed(reference, run)))
+        else:
+            ready = replace(target, configuration=run.configuration)
+            found = Check(
+                target, *check_with_cache(reference.executor, ready, check, graph, workload)
+            )
+        progress.end(found.judgement.verdict)
+        return found
+
+
+def _vetted(reference: Reference, targets: Sequence[Target]) -> list[str]:
+    """Warnings about the session settings, from each environment."""
+    dimensions = dimension_names(input_slots(reference.proto)) if reference.proto else None
+    given = (t.configuration for t in targets if t.configuration.session)
+    each = {configuration.environment: configuration for configuration in given}.values()
+    warnings = (w for one in each for w in vet_session(reference.executor, one, dimensions))
+    return list(dict.fromkeys(warnings))
+
+
+def _check_bindable(case: Case, targets: Sequence[Target]) -> None:
+    if any(target.configuration.binding for target in targets):
+        for slot in (*case.expected.takes, *case.expected.gives):
+            if slot.kind != "tensor" or slot.dtype == "string" or not in_numpy(slot.dtype):
+                what = slot.dtype if slot.kind == "tensor" else f"a {slot.kind}"
+                raise EpauditError(
+                    f"{slot.name!r} is {what}, which cannot be bound to a buffer; leave out "
+                    "--binding and CUDA graphs"
+                )

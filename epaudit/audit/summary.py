@@ -1,0 +1,85 @@
+"""Puts the results of all the targets together as one Audit."""
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from epaudit.audit import conclusion
+from epaudit.audit.checking import Check
+from epaudit.audit.distances import distances
+from epaudit.audit.results import result_of
+from epaudit.case.case import Case
+from epaudit.core.providers import CPU
+from epaudit.model.halving import holds_narrow_floats
+from epaudit.model.load import Model
+from epaudit.model.randomness import random_nodes
+from epaudit.options import Options
+from epaudit.records import SCHEMA, Audit, Fingerprint, Runtime, TargetResult, Verdict
+from epaudit.system import rules
+from epaudit.system.machine import describe_machine
+
+
+def summarise(model: Model, case: Case, checks: Sequence[Check], options: Options) -> Audit:
+    """The record, before it is redacted."""
+    reference = case.reference.configuration
+    runtime = case.expected.runtime or case.executor.installed(reference).runtime
+    results = _cache_checked([result_of(case, check, options.pictures) for check in checks])
+    machine = _machine(case, checks, runtime)
+    gpu_idle = not options.targets and conclusion.gpu_left_idle(results, machine)
+    code, words = conclusion.conclude(results, gpu_idle, warned=bool(case.warnings))
+    return Audit(
+        schema=SCHEMA,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        model=model.info,
+        reference=(
+            f"{reference.traits.key} without graph optimisation, {runtime.package} "
+            f"{runtime.version}"
+        ),
+        reference_runtime=runtime,
+        fingerprint=machine,
+        inputs=case.inputs,
+        samples=len(case.workload.samples),
+        results=results,
+        exit_code=code,
+        conclusion=words,
+        command=options.command,
+        notes=tuple(_model_notes(model, reference.traits is CPU)),
+        warnings=case.warnings,
+        distances=distances(checks),
+    )
+
+
+def _machine(case: Case, checks: Sequence[Check], reference: Runtime) -> Fingerprint:
+    """With the runtime of the default environment, and all the libraries that were loaded there."""
+    beside = [
+        c.judgement.run.runtime for c in checks if c.judgement.run.runtime and not c.target.env
+    ]
+    libraries = {name: version for each in beside for name, version in each.libraries.items()}
+    runtime = replace(beside[0] if beside else reference, libraries=libraries)
+    machine = describe_machine(case.executor.graphics.result(), runtime)
+    return replace(
+        machine, findings=tuple(rules.diagnose(rules.GENERAL, rules.Facts(machine, runtime)))
+    )
+
+
+def _model_notes(model: Model, on_cpu: bool) -> Iterator[str]:
+    if model.proto and (kinds := sorted({node.op_type for node in random_nodes(model.proto)})):
+        yield (
+            f"{', '.join(kinds)} read fixed, seeded values, so the providers' own random kernels "
+            "were not checked"
+        )
+    if model.proto and on_cpu and holds_narrow_floats(model.proto):
+        yield (
+            "the model holds 16-bit floats, which the CPU provider computes in fp32: it hides "
+            "overflow"
+        )
+
+
+def _cache_checked(results: list[TargetResult]) -> tuple[TargetResult, ...]:
+    """A user's cache is for one precision. Once one target has used it, it has been checked."""
+    used = any(r.cache and r.cache.kind == "user" and r.cache.used for r in results)
+    return tuple(
+        replace(r, required=False) if used and r.cache and r.verdict is Verdict.SKIPPED else r
+        for r in results
+    )

@@ -1,0 +1,98 @@
+"""Makes an audit's case: its samples, and the reference's answers to them."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from epaudit import progress
+from epaudit.case.case import Case
+from epaudit.case.envelope import DrawnEnvelope
+from epaudit.case.reference import Reference
+from epaudit.case.refusals import rejected, unusable
+from epaudit.core.run import Call, Failure, Run, Workload
+from epaudit.core.stored import read_values
+from epaudit.inputs.samples import Sample, Sampler
+from epaudit.inputs.sizes import PLANS
+from epaudit.model.signature import input_slots
+from epaudit.model.values import Array
+from epaudit.options import Options
+from epaudit.text import listed
+from epaudit.verdict.limits import Limits
+from epaudit.verdict.spread import flatten
+
+_CONCURRENT_ROUNDS = 8  # threads must meet several times for a race to show
+
+
+def sample_case(reference: Reference, options: Options, name: str) -> Case:
+    """Generated sizes follow the first plan that the reference accepts. `name` is the model's."""
+    executor, limits = reference.executor, Limits(options.atol, options.rtol)
+    progress.say("running the reference")
+    opened = executor.execute(reference.configuration, Workload())
+    if opened.failure:
+        raise unusable(reference, opened.failure, name)
+    limits.check([slot.name for slot in opened.gives])
+    slots = input_slots(reference.proto) if reference.proto else list(opened.takes)
+    sampler = Sampler(reference.proto, slots, options)
+    refusals: dict[object, tuple[Sample, Failure]] = {}
+    for plan in PLANS:
+        stream = sampler.samples(plan)
+        if (first := next(stream)).inputs in refusals:
+            continue
+        samples, calls = [], []
+        for number, sample in enumerate(itertools.chain([first], stream)):
+            calls.append(Call((executor.save(sample.values),), number))
+            samples.append(replace(sample, values={}))
+        run = executor.execute(reference.configuration, Workload(tuple(calls)))
+        if run.failure is None:
+            executor.release(reference.configuration)
+            left_out = sampler.gatherer.ignored
+            unknown = [f"the model has no input for {listed(left_out)}, which was left out"]
+            return Case(
+                reference,
+                run,
+                workload_of(calls, options),
+                DrawnEnvelope(reference),
+                limits,
+                inputs=first.inputs,
+                labels=tuple(sample.label for sample in samples),
+                generated=bool(first.generated),
+                warnings=(*_dull_outputs(run), *(unknown if left_out else ())),
+            )
+        if run.outputs or not first.generated or run.failure.symptom != "error":
+            raise rejected(samples[len(run.outputs)], slots, run.failure)
+        refusals[first.inputs] = samples[0], run.failure
+    refused, failure = next(iter(refusals.values()))
+    raise rejected(refused, slots, failure)
+
+
+def workload_of(samples: Sequence[Call], options: Options) -> Workload:
+    """What the targets get. With several threads, the samples go round until all are busy."""
+    threads = options.concurrency or 1
+    rounds = max(-(-len(samples) // threads), _CONCURRENT_ROUNDS if threads > 1 else 1)
+    return Workload(tuple(itertools.islice(itertools.cycle(samples), rounds * threads)), threads)
+
+
+def _dull_outputs(run: Run) -> Iterator[str]:
+    """Warnings about outputs that are empty, constant or all NaN in every sample."""
+    dull: dict[str, str] | None = None
+    for file in run.outputs:
+        kinds = {name: _dullness(flatten(v).array) for name, v in read_values(file, dull).items()}
+        dull = {name: kind for name, kind in kinds.items() if kind}
+    for kind in dict.fromkeys((dull or {}).values()):
+        names = listed(name for name, its in (dull or {}).items() if its == kind)
+        yield (
+            f"the reference's {names} is {kind}, so agreement on it proves little; give other "
+            "--inputs"
+        )
+
+
+def _dullness(array: Array) -> str:
+    flat = array.reshape(-1)
+    if not flat.size:
+        return "empty"
+    if flat[0] != flat[0]:
+        return "" if np.any(flat == flat) else "all NaN"
+    is_constant = flat.size > 1 and np.all(flat[:1024] == flat[0]) and np.all(flat == flat[0])
+    return "constant" if is_constant else ""

@@ -1,0 +1,114 @@
+"""Everything that decides how a model is run. An experiment or a remedy changes one field."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+from epaudit.core.providers import CPU, Provider, Variables, known_provider, provider_named
+from epaudit.records import Precision, Rounding
+
+# Keys of `Configuration.session`. The last two are no attributes of SessionOptions.
+LEVEL = "graph_optimization_level"
+DISABLED = "disabled_optimizers"
+DIMENSIONS = "free_dimension_overrides"
+UNOPTIMISED = {LEVEL: "ORT_DISABLE_ALL"}
+
+
+@dataclass(frozen=True)
+class Environment:
+    """An interpreter with ONNX Runtime in it."""
+
+    label: str  # as the user wrote it; empty for epaudit's own
+    python: Path  # never resolved: a virtual environment's is a link
+    built: bool = False
+
+
+OWN = Environment("", Path(sys.executable))
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """A model file, and the session that is opened on it."""
+
+    model: Path
+    environment: Environment = OWN
+    provider: str = CPU.name
+    precision: Precision = "fp32"
+    options: Mapping[str, str] = field(default_factory=dict)  # by PROVIDER.KEY, as -O takes them
+    session: Mapping[str, str] = field(default_factory=dict)  # as -S takes them
+    binding: bool = False
+    custom_ops: tuple[Path, ...] = ()
+    cache: Path | None = None  # the provider's folder of engines
+    is_reference: bool = False  # it has a worker to itself, and its session is used again
+    # How `model` is made from the audited graph. `Reference.prepared` does that.
+    keep: tuple[str, ...] | None = None  # converted to fp16, but for these nodes
+    widened: bool = False  # with its 16-bit floats in fp32
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # inputs that are fixed
+    # What the executor must know of `model`.
+    dynamic: tuple[str, ...] = ()  # the inputs that need a shape profile
+    size: int = 0  # bytes, with the weights
+
+    @property
+    def traits(self) -> Provider:
+        """The provider's entry in the table."""
+        return provider_named(self.provider)
+
+    @property
+    def spec(self) -> str:
+        """What to give -t for it, even where the provider is unknown and has since gone."""
+        name = self.traits.key if known_provider(self.provider) else self.provider
+        return (
+            f"{name}:{self.precision}{'@' * bool(self.environment.label)}{self.environment.label}"
+        )
+
+    @property
+    def converts(self) -> bool:
+        """Whether the model itself is converted to fp16."""
+        return self.keep is not None or (self.precision == "fp16" and self.traits.converts)
+
+    @property
+    def rounding(self) -> Rounding:
+        """What its outputs are judged at."""
+        if self.precision != "fp16" and not self.converts:
+            return self.precision
+        return "fp16 sums" if self.traits.narrow_sums else "fp16"
+
+    @property
+    def own_options(self) -> dict[str, str]:
+        """Those for its first provider, without the provider's name."""
+        return self.options_of(self.traits.key)
+
+    @property
+    def variables(self) -> Variables:
+        """What its process is launched with."""
+        # The variable would silently beat a use_tf32 that the user asked for.
+        asks_for_tf32 = _is_on(self.own_options.get("use_tf32"))
+        return self.traits.variables("tf32" if asks_for_tf32 else self.precision)
+
+    @property
+    def replays(self) -> bool:
+        """Whether it captures a CUDA graph, which only works on bound buffers."""
+        return any(key.endswith(_GRAPHS) and _is_on(value) for key, value in self.options.items())
+
+    @property
+    def disabled(self) -> list[str]:
+        """The graph optimisers that are turned off by name."""
+        return self.session.get(DISABLED, "").replace(",", " ").split()
+
+    def options_of(self, key: str) -> dict[str, str]:
+        """The options for one provider, without its name."""
+        split = ((*name.split(".", 1), value) for name, value in self.options.items())
+        return {option: value for owner, option, value in split if owner == key}
+
+    def with_session(self, settings: Mapping[str, str]) -> Self:
+        """With these laid over its session settings."""
+        return replace(self, session={**self.session, **settings})
+
+
+_GRAPHS = (".enable_cuda_graph", ".trt_cuda_graph_enable")
+
+
+def _is_on(value: str | None) -> bool:
+    return value is not None and value.lower() not in ("0", "false")

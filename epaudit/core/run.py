@@ -1,0 +1,101 @@
+"""A workload, and the run that a configuration makes of it. Values stay on disk, in files."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from epaudit.core.configuration import Configuration
+from epaudit.model.signature import Slot
+from epaudit.records import Cost, Placement, Runtime, Symptom
+
+Stage = Literal["start", "open", "run"]  # "start": the provider is not running at all
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a session. Each input comes from the first of the files that has it."""
+
+    inputs: tuple[Path, ...]
+    sample: int = 0  # calls of one sample have the same inputs
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The calls that one session gets, in order, `concurrency` at a time."""
+
+    calls: tuple[Call, ...] = ()
+    concurrency: int = 1
+    peaks: bool = False  # keep only the largest magnitude of each float32 output
+
+    @property
+    def samples(self) -> tuple[Call, ...]:
+        """One call for each sample."""
+        return tuple(dict.fromkeys(self.calls))
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A provider raised, crashed, hung or did not start. It is a result, and no error of ours."""
+
+    symptom: Symptom
+    stage: Stage
+    message: str
+    log: str = ""
+    kind: str = ""  # the class of what was raised, where that tells more than the message
+    fix: str = ""  # set once it has been diagnosed
+
+    @property
+    def out_of_memory(self) -> bool:
+        """Whether a neighbour's memory could be to blame."""
+        words = ("SIGKILL", "out of memory", "Failed to allocate", "bad_alloc", "ALLOC_FAILED")
+        return any(word in self.message for word in words)
+
+    @property
+    def keywords(self) -> tuple[str, ...]:
+        """What stays of the message from cut to cut, where names, numbers and shapes change."""
+        words = [word for word in self.message.split() if word.isalpha()]
+        return (*words[:4], *words[-4:])
+
+
+class RunFailed(Exception):
+    """Carries a failure out of work that cannot go on without the run."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+@dataclass(frozen=True)
+class Run:
+    """What came of a workload. Executing its configuration and workload again replays it."""
+
+    configuration: Configuration
+    workload: Workload  # with the calls that timing added
+    outputs: tuple[Path, ...] = ()  # of each call before the failure; equal ones share a file
+    failure: Failure | None = None
+    placement: Placement | None = None
+    cost: Cost | None = None
+    runtime: Runtime | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)  # as the worker was given them
+    takes: tuple[Slot, ...] = ()  # the session's inputs and outputs, as it declares them
+    gives: tuple[Slot, ...] = ()
+    log: str = field(default="", repr=False)  # of opening the session
+
+    def succeeded(self) -> Self:
+        """Itself, or RunFailed."""
+        if self.failure:
+            raise RunFailed(self.failure)
+        return self
+
+    @property
+    def by_sample(self) -> dict[int, Path]:
+        """The outputs of each sample's first call."""
+        pairs = list(zip(self.workload.calls, self.outputs, strict=False))
+        return dict(sorted({call.sample: output for call, output in reversed(pairs)}.items()))
+
+    @property
+    def repeatable(self) -> bool | None:
+        """Whether the same inputs always gave the same bits. None if none were given twice."""
+        samples = len(self.by_sample)
+        return len(set(self.outputs)) == samples if len(self.outputs) > samples else None

@@ -1,0 +1,22 @@
+"""Values files as the main process reads them, with the element types that numpy lacks."""
+
+from collections.abc import Container, Iterable
+from pathlib import Path
+
+from epaudit.model.values import Values, dtype_of
+from epaudit.worker import wire
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def read_values(files: Path | Iterable[Path], names: Container[str] | None = None) -> Values:
+    values: Values = {}
+    for file in [files] if isinstance(files, Path) else files:
+        values = wire.read(file, names, lambda name, bits: bits.view(dtype_of(name))) | values
+    return values
+
+
+def shapes_in(files: Iterable[Path]) -> Shapes:
+    """Of the tensors, without reading them."""
+    entries = (item for file in files for item in wire.manifest(file).items())
+    return {name: tuple(entry["shape"]) for name, entry in entries if entry and "shape" in entry}

@@ -1,0 +1,172 @@
+"""Gathers files, folders and dicts into samples, with each array under the model's name for it."""
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from epaudit.errors import EpauditError
+from epaudit.inputs.formats import UNNAMED, Raw, is_readable, read_file, read_pb
+from epaudit.model.signature import Slot
+from epaudit.model.values import Array, dtype_of
+from epaudit.options import Source
+from epaudit.text import listed
+
+
+@dataclass
+class Given:
+    value: Any
+    source: str
+    changes: list[str] = field(default_factory=list)
+
+
+Gathered = dict[str, Given]
+
+
+def split_source(source: str | os.PathLike[str]) -> tuple[str | None, Path]:
+    """PATH or NAME=PATH, where either may itself hold an equals sign."""
+    text = os.fspath(source)
+    splits = [(text[: m.start()], text[m.end() :]) for m in re.finditer("=", text)]
+    for name, location in [(None, text), *splits]:
+        if location and os.path.exists(path := Path(location).expanduser()):  # noqa: PTH110
+            return name, path
+    raise EpauditError(f"there is no file {splits[-1][1] if splits else text}; check the path")
+
+
+def files_of(sources: Sequence[Source]) -> list[Path]:
+    """Every file that the sources may read."""
+    paths = [split_source(source)[1] for source in sources if not isinstance(source, Mapping)]
+    inside = [file for path in paths if path.is_dir() for file in path.rglob("*")]
+    return [*paths, *filter(is_readable, inside)]
+
+
+class Gatherer:
+    """`side` is "input" or "output". Arrays that the model does not know go into `ignored`."""
+
+    def __init__(self, slots: list[Slot], side: str) -> None:
+        self.side = side
+        self.names = [slot.name for slot in slots]
+        self.required = [slot.name for slot in slots if not slot.overridable]
+        self.ignored: dict[str, None] = {}
+
+    def samples(self, sources: Sequence[Source]) -> Iterator[Gathered]:
+        """Sources of the same names follow each other; those of other names go side by side."""
+        chains: dict[frozenset[str], list[Iterator[Gathered]]] = {}
+        for source in sources:
+            stream = self._stream(source)
+            if (first := next(stream, None)) is None:
+                raise EpauditError(f"{source} holds no {self.side}s; check the path")
+            names = frozenset(first)
+            if any(names & other and names != other for other in chains):
+                raise EpauditError(f"two sources give some of {listed(first)}; give each once")
+            # Read again rather than held, so that many sources cost no more memory than one.
+            again = self._stream(source) if len(sources) > 4 else itertools.chain([first], stream)
+            chains.setdefault(names, []).append(again)
+        streams = [itertools.chain(*parts) for parts in chains.values()]
+        firsts: tuple[Gathered | None, ...] = ()
+        for number, parts in enumerate(itertools.zip_longest(*streams)):
+            firsts = firsts or parts
+            if number == 1:  # a source of one sample serves them all
+                single = [part is None for part in parts]
+            if number and any(p is None and not s for p, s in zip(parts, single, strict=True)):
+                raise EpauditError(f"the {self.side}s' sources differ in their number of samples")
+            chosen = (part or first or {} for part, first in zip(parts, firsts, strict=True))
+            yield {name: given for part in chosen for name, given in part.items()}
+
+    def _stream(self, source: Source) -> Iterator[Gathered]:
+        if isinstance(source, Mapping):
+            yield self._named(dict(source), "the given arrays", None, "")
+            return
+        name, path = split_source(source)
+        yield from self._folder(path, name) if path.is_dir() else self._file(path, name)
+
+    def _file(self, path: Path, name: str | None) -> Iterator[Gathered]:
+        runner = name if path.suffix.lower() == ".json" and name not in self.names else None
+        for raw in read_file(path, runner):
+            is_results = runner and UNNAMED not in raw and self.side == "output"
+            yield self._named(raw, path.name, None if is_results else name, path.stem)
+
+    def _folder(self, folder: Path, name: str | None) -> Iterator[Gathered]:
+        entries = sorted((p for p in folder.iterdir() if p.name[0] not in "._"), key=_natural)
+        sets = [p for p in entries if p.is_dir() and p.name.startswith("test_data_set")]
+        files = [p for p in entries if p.is_file() and is_readable(p) and p.suffix != ".py"]
+        numbered = [p for p in files if re.fullmatch(rf"{self.side}_\d+\.pb", p.name)]
+        if sets or not files:
+            for inner in sets or filter(Path.is_dir, entries):
+                yield from self._folder(inner, name)
+        elif parts := numbered or [p for p in files if p.stem in self.names]:
+            self.ignored.update({p.name: None for p in files if p not in parts and not numbered})
+            yield {k: v for part in parts for k, v in next(self._file(part, name)).items()}
+        else:
+            for file in files:
+                yield from self._file(file, name)
+
+    def _named(self, raw: Raw, source: str, name: str | None, stem: str) -> Gathered:
+        if name is not None:
+            if name not in self.names:
+                raise EpauditError(
+                    f"the model has no {self.side} {name!r}; it has {listed(self.names)}"
+                )
+            if name not in raw and len(raw) != 1:
+                raise EpauditError(f"{source} has no array {name!r} (found: {listed(raw)})")
+            return {name: Given(raw[name] if name in raw else next(iter(raw.values())), source)}
+        known = {key: Given(value, source) for key, value in raw.items() if key in self.names}
+        unknown = [key for key in raw if key not in self.names]
+        if len(raw) == 1 and unknown and (only := self._only_candidate(unknown[0], stem)):
+            renamed = [f"{unknown[0]!r} renamed"] if unknown[0] != UNNAMED else []
+            return {only: Given(raw[unknown[0]], source, renamed)}
+        missing = [key for key in self.required if key not in known]
+        if unknown == [UNNAMED]:
+            raise EpauditError(
+                f"{source} does not say which of the {self.side}s {listed(self.required)} it "
+                f"holds; give it as NAME={source}"
+            )
+        if not known or (unknown and missing):
+            raise EpauditError(
+                f"{source} holds {listed(unknown)}, but the model's {self.side}s are "
+                f"{listed(self.required)}; save the arrays under the model's names"
+            )
+        self.ignored.update(dict.fromkeys(unknown))
+        return known
+
+    def _only_candidate(self, key: str, stem: str) -> str | None:
+        if key == UNNAMED and stem in self.names:
+            return stem
+        position = re.fullmatch(rf"{self.side}_(\d+)", stem)
+        if key == UNNAMED and position and int(position[1]) < len(self.required):
+            return self.required[int(position[1])]
+        return self.required[0] if len(self.required) == 1 else None
+
+
+def _natural(path: Path) -> list[str]:
+    return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]
+
+
+def read_declared(path: Path, slot: Slot) -> Any:
+    """A file that only makes sense with the declaration of what it holds."""
+    return read_pb(path, slot) if path.suffix.lower() == ".pb" else _read_raw(path, slot)
+
+
+def _read_raw(path: Path, slot: Slot) -> Array:
+    """Bare little-endian values, as trtexec takes them. One dimension can be left to the size."""
+    if slot.dims is None or slot.dtype == "string":
+        raise EpauditError(f"{path} is raw bytes; give the shape with --shape {slot.name}=...")
+    dtype, size = dtype_of(slot.dtype), path.stat().st_size
+    shape = [dim if isinstance(dim, int) else -1 for dim in slot.dims]
+    if shape.count(-1) > 1:
+        raise EpauditError(
+            f"{path} is raw bytes, and {slot.name!r} takes {slot}; give --shape {slot.name}=..."
+        )
+    unit = math.prod(map(abs, shape)) * dtype.itemsize
+    if (not unit or not size or size % unit) if -1 in shape else size != unit:
+        raise EpauditError(
+            f"{path} has {size:,} bytes, but {slot.name!r} ({slot}) takes "
+            f"{'a multiple of ' if -1 in shape else ''}{unit:,}; check its type and shape"
+        )
+    return np.fromfile(path, dtype).reshape(shape)

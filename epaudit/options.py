@@ -1,0 +1,212 @@
+"""All that a user can ask of an audit. A field is a keyword of the library, and a flag too."""
+
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from epaudit import parsing
+from epaudit.errors import EpauditError
+from epaudit.files import StrPath
+from epaudit.progress import Listener
+from epaudit.text import suggestion
+
+Source = StrPath | Mapping[str, Any]
+Sources = Source | Sequence[Source]
+
+ENV = "a Python executable, an environment's folder, or pip requirements"
+MAX_CONCURRENCY = 64
+
+# The commands that take an option.
+_ALL = ("compare", "record", "verify", "bisect")
+_SAMPLING = ("compare", "record", "bisect")
+_REPORTING = ("compare", "record", "verify")
+_COMPARING = ("compare", "record")
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How one option is given."""
+
+    flag: str  # as `-t --target TARGET`; empty where only the library has it
+    help: str
+    group: str
+    commands: Collection[str]
+    kind: type  # of the flag's value; `list` where it can be repeated
+    parse: Callable[[Any], Any] | None  # from what the command line gives to what Python would
+    convert: Callable[[Any], Any] | None  # from what Python gives to the field's type
+
+
+def option(
+    default: Any,
+    flag: str = "",
+    help: str = "",
+    *,
+    group: str = "",
+    commands: Collection[str] = _ALL,
+    kind: type = str,
+    parse: Callable[[Any], Any] | None = None,
+    convert: Callable[[Any], Any] | None = None,
+) -> Any:
+    """A dataclass field with its `Spelling`."""
+    kind = list if parse else type(default) if isinstance(default, int | float) else kind
+    spelling = Spelling(flag, help, group, commands, kind, parse, convert)
+    return field(default_factory=lambda: default, metadata={"spelling": spelling})
+
+
+def spellings(holder: Any, command: str) -> dict[str, Spelling]:
+    """Of the fields of a dataclass of options that `command` takes."""
+    found = {each.name: each.metadata["spelling"] for each in fields(holder)}
+    return {name: spelling for name, spelling in found.items() if command in spelling.commands}
+
+
+def _several(given: Any) -> tuple[Any, ...]:
+    return (given,) if isinstance(given, str | os.PathLike | Mapping) else tuple(given)
+
+
+def _setting(value: Any) -> str:
+    """As -S spells it."""
+    if isinstance(value, Mapping):
+        return ",".join(f"{name}:{size}" for name, size in value.items())
+    if isinstance(value, list | tuple | set | frozenset):
+        return ",".join(sorted(map(str, value)))
+    if hasattr(type(value), "__members__"):
+        return str(value.name)
+    return str(int(value) if isinstance(value, bool) else value)
+
+
+def _by_output(limit: float | Mapping[str, float]) -> Mapping[str, float]:
+    return limit if isinstance(limit, Mapping) else {parsing.EVERY_OUTPUT: limit}
+
+
+_target = partial(option, group="Targets")
+_input = partial(option, group="Inputs (those not given are generated)", commands=_SAMPLING)
+_verdict = partial(option, group="Verdict")
+report_option = partial(option, group="Reports (- is stdout)", commands=_REPORTING)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords of `compare`, `record`, `verify` and `bisect`, as the code uses them."""
+
+    # fmt: off
+    targets: Sequence[str] = _target(
+        (), "-t --target TARGET", "PROVIDER[:PRECISION][@ENV], as cuda:tf32 or "
+        "cpu@onnxruntime==1.20.1; repeatable (default: every provider, or those recorded)",
+        parse=list, convert=_several)
+    env: str | None = _target(
+        None, "--env ENV", f"where the reference and targets without @ run: {ENV}",
+        convert=os.fspath)
+    fp16: bool = _target(False, "--fp16", "add fp16 targets", commands=_SAMPLING)
+    tf32: bool | None = _target(
+        None, "--tf32/--no-tf32", "keep only the targets with TF32 on, or off",
+        commands=_SAMPLING, kind=bool)
+    options: Mapping[str, str] = _target(
+        {}, "-O --option PROVIDER.KEY=VALUE", "a provider option",
+        parse=partial(parsing.parse_pairs, "-O", "PROVIDER.KEY=VALUE"),
+        convert=lambda given: {key: str(value) for key, value in given.items()})
+    session: Mapping[str, str] = _target(
+        {}, "-S --session KEY=VALUE",
+        "a SessionOptions attribute, disabled_optimizers=A,B, or a config entry",
+        parse=partial(parsing.parse_pairs, "-S", "KEY=VALUE"),
+        convert=lambda given: {key: _setting(value) for key, value in given.items()})
+    binding: bool | None = _target(
+        None, "--binding/--no-binding", "run through IO binding, on fixed device buffers",
+        kind=bool)
+    concurrency: int | None = _target(
+        None, "--concurrency N", "threads that call each session at once", kind=int)
+    reference: str = _target(
+        "cpu", "--reference TARGET", "default: cpu, without graph optimisation", commands=_SAMPLING)
+    custom_ops: tuple[Path, ...] = _target(
+        (), "--custom-ops LIBRARY", "a library of custom operators",
+        parse=list, convert=lambda given: tuple(Path(item).absolute() for item in _several(given)))
+    engine_cache: Path | None = _target(
+        None, "--engine-cache DIR", "audit a TensorRT or OpenVINO cache, on a copy",
+        commands=_REPORTING, convert=Path)
+    fresh: bool = _target(
+        False, "--fresh", "build engines again, without epaudit's cache", commands=_REPORTING)
+    timeout: float = _target(900.0, "--timeout SECONDS", "for one build or run (default: 900)")
+
+    inputs: Sequence[Source] = _input(
+        (), "--inputs [NAME=]PATH",
+        ".npz, .npy, .pb, .bin, .json, .safetensors, .py, a picture or a folder; repeatable",
+        parse=list, convert=_several)
+    shapes: Mapping[str, Sequence[int]] = _input(
+        {}, "--shape NAME=1x3x224x224", "an input's shape", parse=parsing.parse_shapes)
+    dims: Mapping[str, Sequence[int]] = _input(
+        {}, "--dim NAME=N[,N...]", "a named dimension; several values sweep it",
+        parse=parsing.parse_dims,
+        convert=lambda given: {k: n if isinstance(n, Sequence) else [n] for k, n in given.items()})
+    ranges: Mapping[str, tuple[float, float]] = _input(
+        {}, "--range NAME=LO:HI", "an input's values", parse=parsing.parse_ranges)
+    samples: int | None = _input(None, "--samples N", "default: 1, or all that are given", kind=int)
+    seed: int = _input(0, "--seed N", "default: 0")
+    image_scale: str = _input("0:1", "--image-scale LO:HI", "or imagenet (default: 0:1)")
+    image_resize: str = _input("stretch", "--image-resize HOW", "stretch (default), crop or none")
+    image_layout: str = _input("auto", "--image-layout LAYOUT", "auto (default), nchw or nhwc")
+    image_channels: str = _input("rgb", "--image-channels ORDER", "rgb (default) or bgr")
+    save_inputs: Path | None = _input(
+        None, "--save-inputs FILE", "write what was used, as .npz or .json",
+        commands=_COMPARING, convert=Path)
+
+    atol: Mapping[str, float] = _verdict(
+        {}, "--atol [OUTPUT=]VALUE", "your own absolute limit, in place of the envelope",
+        parse=partial(parsing.parse_limits, "--atol"), convert=_by_output)
+    rtol: Mapping[str, float] = _verdict(
+        {}, "--rtol [OUTPUT=]VALUE", "your own relative limit, in place of the envelope",
+        parse=partial(parsing.parse_limits, "--rtol"), convert=_by_output)
+    outputs: Sequence[Source] = _verdict(
+        (), "--outputs [NAME=]PATH", "judge outputs made elsewhere, as the target `external`",
+        commands=_COMPARING, parse=list, convert=_several)
+    outputs_precision: str = _verdict(
+        "fp32", "--outputs-precision PRECISION", "what they were made at (default: fp32)",
+        commands=_COMPARING)
+    explain: bool = _verdict(
+        True, "--explain/--no-explain", "explain each fault (default), or give verdicts only",
+        commands=_REPORTING)
+    explain_budget: float = _verdict(
+        120.0, "--explain-budget SECONDS", "default: 120", commands=_REPORTING)
+
+    bundle: Path | None = report_option(
+        None, "--bundle FILE.zip", "the report with a reproducer", convert=Path)
+    anonymize: bool = report_option(
+        False, "--anonymize", "keep the model's names and values out of all reports",
+        commands=(*_REPORTING, "report"))
+    template: str = report_option(
+        "onnxruntime", "--template FORM", "for Markdown: onnxruntime (default) or tensorrt",
+        commands=(*_REPORTING, "report"))
+    pictures: bool = report_option(False)  # of clean outputs too
+    command: str = report_option("")  # shown in reports, as the way to repeat the audit
+    progress: Listener | None = option(None)
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        if not self.timeout > 0 or not self.explain_budget >= 0:
+            raise EpauditError(
+                "--timeout and --explain-budget take seconds; give a positive number"
+            )
+        if self.concurrency is not None and not 1 <= self.concurrency <= MAX_CONCURRENCY:
+            raise EpauditError(f"--concurrency takes 1 to {MAX_CONCURRENCY} threads")
+        for library in self.custom_ops:
+            if not library.is_file():
+                raise EpauditError(f"there is no custom-op library {library}; check the path")
+        if self.engine_cache and not self.engine_cache.is_dir():
+            raise EpauditError(
+                f"--engine-cache: there is no folder {self.engine_cache}; give your cache's "
+                "folder, or an empty one to check a cold build against a warm one"
+            )
+
+
+def options_for(command: str, /, **keywords: Any) -> Options:
+    """The options that a function was called with. None stands for the default."""
+    known = spellings(Options, command)
+    for name in keywords.keys() - known.keys():
+        raise TypeError(f"unexpected keyword argument {name!r} {suggestion(name, known)}".strip())
+    given = {}
+    for name, value in keywords.items():
+        convert = known[name].convert
+        if value is not None and not (convert is Path and value == ""):
+            given[name] = convert(value) if convert else value
+    return Options(**given)

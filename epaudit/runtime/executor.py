@@ -1,0 +1,128 @@
+"""The one way to run a model: `execute(configuration, workload)`."""
+
+import os
+import statistics
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+import psutil
+
+from epaudit.core.configuration import Configuration
+from epaudit.core.providers import CPU, Installation
+from epaudit.core.run import Run, RunFailed, Workload
+from epaudit.records import Cost, Runtime
+from epaudit.runtime.gate import Gate
+from epaudit.runtime.gpus import gpu_memory_freed, read_graphics
+from epaudit.runtime.sessions import make_calls, open_session
+from epaudit.runtime.workers import Pool, Worker
+from epaudit.runtime.workspace import Workspace
+
+Pending = Workload | Callable[[], Workload]  # a function waits for a workload that is being made
+
+_TIMED_RUNS, _TIMED_SECONDS = 10, 0.08
+_WORKER_BYTES = 1 << 30  # a worker's libraries and arena, beside three times its model
+
+
+class Executor(Workspace):
+    """Executes runs from any thread. Workers stay alive between them."""
+
+    def __init__(self, timeout: float) -> None:
+        super().__init__(timeout)
+        self.pool = Pool(self)
+        self.graphics = self.start(read_graphics)
+        self.processors = Gate()  # held by all that computes, and alone while a target is timed
+        self.executed = 0
+        self._memory = Gate()
+        self._free_bytes = psutil.virtual_memory().available
+
+    def installed(self, configuration: Configuration) -> Installation:
+        """What the configuration's environment has."""
+        with self.pool.lease(configuration) as worker:
+            return worker.installed
+
+    def libraries(self, configuration: Configuration) -> Runtime:
+        """The runtime, with the versions of the libraries that the provider will load."""
+        with self.pool.lease(configuration) as worker:
+            with suppress(RunFailed):  # the run will then say what is wrong
+                worker.ask("preload", "start", libraries=configuration.traits.libraries)
+            return worker.usage()[0]
+
+    def capability(self, configuration: Configuration) -> int | None:
+        """That of the configuration's GPU, as 86 for 8.6."""
+        return self.graphics.result().capability(configuration.own_options.get("device_id", "0"))
+
+    def release(self, reference: Configuration) -> None:
+        """Free the memory of the session that a reference keeps open."""
+        with self.pool.lease(reference) as worker:
+            worker.close_session()
+
+    def execute(
+        self, configuration: Configuration, workload: Pending, *, measure: bool = False
+    ) -> Run:
+        """Make the calls on a new session; a reference uses its last one again where it can.
+
+        What a provider does wrong is the run's `failure`. With `measure`, the run waits for
+        memory, and ends by repeating its first call while nothing else runs, for its `cost`.
+        """
+        self.executed += not configuration.is_reference
+        if not measure:
+            return self._run(configuration, workload, False)
+        beside_reference = self._free_bytes // (3 * configuration.size + _WORKER_BYTES) - 1
+        width = max(1, min(beside_reference, max(3, os.cpu_count() or 1), 8))
+        if configuration.traits.profiles:  # TensorRT picks its kernels by timing them
+            workload, width = _ready(workload), 1
+        elif beside_reference < 1:
+            workload = _ready(workload)
+        with self._memory.among(width):
+            run = self._run(configuration, workload, True)
+        if run.failure and run.failure.out_of_memory and width > 1:
+            with self._memory.among(1):
+                return self._run(configuration, workload, True)
+        return run
+
+    def _run(self, configuration: Configuration, pending: Pending, measure: bool) -> Run:
+        with self.pool.lease(configuration, unmeasured=measure) as worker:
+            profiled = _ready(pending).samples if configuration.traits.profiles else ()
+            with self.processors.among():
+                run = open_session(worker, configuration, profiled)
+            workload = _ready(pending)  # only now, so that the session was built meanwhile
+            with self.processors.among():
+                run, _ = make_calls(worker, replace(run, workload=workload))
+            if measure:
+                run = self._measured(worker, run)
+            elif configuration.traits is not CPU:  # which loads no library that is listed
+                run = replace(run, runtime=worker.usage()[0])
+            if run.failure and run.failure.stage == "run" and configuration.traits.nvidia:
+                worker.process.kill()  # after most CUDA errors, every later call fails too
+            elif not configuration.is_reference:
+                worker.close_session()
+            return run
+
+    def _measured(self, worker: Worker, run: Run) -> Run:
+        worker.measured = True
+        times: list[float] = []
+        with self.processors.among(1):
+            while not run.failure and len(times) < _TIMED_RUNS:
+                calls, threads = run.workload.calls, run.workload.concurrency
+                again = replace(run.workload, calls=(*calls, *calls[:threads]))
+                run, seconds = make_calls(worker, replace(run, workload=again))
+                times.append(seconds)
+                if sum(times) + seconds > _TIMED_SECONDS:
+                    break
+            runtime, host_memory = worker.usage()
+            if run.failure or not run.cost:
+                return replace(run, runtime=runtime, cost=None)
+            on_gpu = run.configuration.traits.nvidia
+            freed = gpu_memory_freed(worker.hello["pid"], worker.process.kill) if on_gpu else None
+        cost = Cost(
+            build_seconds=run.cost.build_seconds,
+            latency_ms=1000 * statistics.median(times),
+            host_memory=host_memory,
+            gpu_memory=freed,
+        )
+        return replace(run, runtime=runtime, cost=cost)
+
+
+def _ready(workload: Pending) -> Workload:
+    return workload if isinstance(workload, Workload) else workload()

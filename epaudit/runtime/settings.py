@@ -1,0 +1,86 @@
+"""Turns a configuration into the settings that `worker/session.py` opens a session with."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from epaudit.core import providers
+from epaudit.core.configuration import Configuration
+from epaudit.core.providers import Installation, Request
+from epaudit.core.run import Call
+from epaudit.core.stored import Shapes, shapes_in
+from epaudit.records import Precision
+from epaudit.text import shape_text
+
+
+def controlled_options(configuration: Configuration, installed: Installation) -> dict[str, str]:
+    """The provider options that epaudit sets, before the user's."""
+    provider = configuration.traits
+    return provider.options(
+        Request(
+            configuration.precision,
+            installed.release,
+            bool(providers.plugin_module(provider, installed)),
+            configuration.own_options,
+            str(configuration.cache or ""),
+        )
+    )
+
+
+def settings_of(
+    configuration: Configuration, installed: Installation, calls: Iterable[Call] = ()
+) -> dict[str, Any]:
+    """As the worker and the reproducer take them. Shape profiles cover the `calls`."""
+    provider = configuration.traits
+    controlled, given = controlled_options(configuration, installed), configuration.own_options
+    options = controlled | profile_options(configuration, calls) | given
+    chain = [(provider.name, options)]
+    if behind := providers.known_provider(provider.behind):
+        precision: Precision = "tf32" if configuration.precision == "tf32" else "fp32"
+        second = replace(configuration, provider=behind.name, precision=precision)
+        shared = {key: value for key, value in options.items() if key == "device_id"}
+        chosen = controlled_options(second, installed) | shared | second.own_options
+        chain.append((behind.name, chosen))
+    # ONNX Runtime refuses a session that both lists the CPU and forbids it.
+    forbidden = configuration.session.get("session.disable_cpu_ep_fallback") == "1"
+    if provider is not providers.CPU and not forbidden:
+        chain.append((providers.CPU.name, {}))
+    binding = {
+        "device": "cuda" if provider.nvidia else "cpu",
+        "device_id": int(number) if (number := options.get("device_id", "")).isdecimal() else 0,
+        "replays": configuration.replays,
+    }
+    return {
+        "providers": chain,
+        "overridden": [key for key, value in given.items() if controlled.get(key, value) != value],
+        "plugin": providers.plugin_module(provider, installed),
+        "device": providers.openvino_device(options) if provider.key == "openvino" else "",
+        "session": {**provider.session, **configuration.session},
+        "custom_ops": [str(library) for library in configuration.custom_ops],
+        "binding": binding if configuration.binding else None,
+    }
+
+
+def dynamic_shapes(configuration: Configuration, call: Call) -> Shapes:
+    """Those of the inputs that the model does not fix."""
+    return {n: s for n, s in shapes_in(call.inputs).items() if n in configuration.dynamic}
+
+
+def profile_options(configuration: Configuration, calls: Iterable[Call]) -> dict[str, str]:
+    """The smallest, the usual and the largest shape of each input, where a provider takes them."""
+    option = configuration.traits.profiles
+    # A comma in a name cannot be written in the option. TensorRT then builds on the first run.
+    if not option or any("," in name for name in configuration.dynamic):
+        return {}
+    seen: dict[str, list[tuple[int, ...]]] = {}
+    for call in calls:
+        for name, shape in dynamic_shapes(configuration, call).items():
+            seen.setdefault(name, []).append(shape)
+    return {
+        option.format(bound): ",".join(
+            f"{name}:{shape_text(map(pick, zip(*shapes, strict=False)))}"
+            for name, shapes in seen.items()
+        )
+        for bound, pick in (("min", min), ("opt", max), ("max", max))
+        if seen
+    }

@@ -1,0 +1,112 @@
+"""Checks session settings before any work. ONNX Runtime takes most mistakes without a word."""
+
+import mmap
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from epaudit.core import optimizers
+from epaudit.core.configuration import DIMENSIONS, DISABLED, LEVEL, Configuration
+from epaudit.core.providers import CPU, Installation
+from epaudit.errors import EpauditError
+from epaudit.runtime import logs
+from epaudit.runtime.executor import Executor
+from epaudit.runtime.probe import probe
+from epaudit.text import listed, suggestion
+
+_WRITES_FILES = re.compile(r"optimized_model|enable_profiling|^ep\.context_|_to_file$|\.debug_")
+_DISABLED_ENTRY = "optimization.disable_specified_optimizers"
+# Every supported release has these, but the compiler left no whole copy of them in some wheels.
+_INLINED = ("session.load_model_format", "session.strict_shape_type_inference")
+_KEY = re.compile(rb"(?:session|optimization|mlas|ep)\.[a-z_.0-9]{4,}(?=\0)")
+_TAKES = {"bool": "1 or 0", "int": "a whole number", "str": "text"}
+
+
+def vet_session(
+    executor: Executor, configuration: Configuration, dimensions: Collection[str] | None
+) -> list[str]:
+    """Warnings about what would be ignored. Raises EpauditError for what cannot be set.
+
+    `dimensions` are the model's named ones, where they are known.
+    """
+    session = configuration.session
+    with executor.pool.lease(configuration) as worker:
+        reply, installed = worker.ask("attributes", "open", settings=session), worker.installed
+    takes = reply["takes"] | {DISABLED: "A,B", DIMENSIONS: "NAME:SIZE,NAME:SIZE"}
+    for key, value in session.items():
+        if _WRITES_FILES.search(key):
+            raise EpauditError(f"-S {key} would have every run write files; leave it out")
+        if "." not in key and key not in takes:
+            advice = suggestion(key, takes) or f"use a config entry, or one of {', '.join(takes)}"
+            raise EpauditError(f"-S {key}: SessionOptions has no such attribute; {advice}")
+        if key in reply["refused"]:
+            wanted = _TAKES.get(kind := takes.get(key, "a shorter key and value"), kind)
+            raise EpauditError(f"cannot use -S {key}={value}; it takes {wanted}")
+    runtime = f"{installed.runtime.package} {installed.runtime.version}"
+    ignored = [
+        *_entries(configuration, installed),
+        *_optimizers(executor, configuration, installed),
+    ]
+    fixed = [item.rpartition(":")[0] for item in session.get(DIMENSIONS, "").split(",") if item]
+    ignored += [
+        (f"the dimension {name!r}", f"the model has {listed(dimensions)}")
+        for name in fixed
+        if dimensions is not None and name not in dimensions
+    ]
+    return [
+        f"-S: {runtime} ignores {what} in silence; {advice or 'it knows no such name'}"
+        for what, advice in ignored
+    ]
+
+
+def _entries(configuration: Configuration, installed: Installation) -> Iterator[tuple[str, str]]:
+    for key, value in configuration.session.items():
+        # A provider makes the keys of its options as it starts, so its library has no copy of them.
+        if "." not in key or (key.startswith("ep.") and key.count(".") > 1):
+            continue
+        if key not in _INLINED and not _is_in_libraries(key, installed):
+            main = _libraries(installed)[0].read_bytes()
+            yield f"the config key {key}", suggestion(key, map(bytes.decode, _KEY.findall(main)))
+        elif value.lower() in ("true", "false", "on", "off", "yes", "no"):
+            yield f"the word in {key}={value}", "write 1 or 0"
+
+
+def _optimizers(
+    executor: Executor, configuration: Configuration, installed: Installation
+) -> Iterator[tuple[str, str]]:
+    entry = configuration.session.get(_DISABLED_ENTRY, "")
+    if not (names := [*configuration.disabled, *filter(None, entry.split(";"))]):
+        return
+    kept = {k: v for k, v in configuration.session.items() if k.startswith("optimization.enable")}
+    session = kept | {LEVEL: "ORT_ENABLE_ALL", "log_severity_level": "1"}
+    log = probe(executor, replace(configuration, provider=CPU.name, session=session)).log
+    known = [*(logs.optimizers(log) or optimizers.PASSES), *optimizers.RULES]
+    for name in names:
+        if name not in known and not _is_in_libraries(name, installed):
+            advice = "separate the names by ;" if "," in name else suggestion(name, known)
+            yield f"the optimiser {name}", advice
+
+
+def _libraries(installed: Installation) -> list[Path]:
+    """The runtime's own first, and then its providers'."""
+    home = installed.folder
+    found = [*home.glob("capi/*onnxruntime*"), *home.parent.glob("onnxruntime_ep_*/**/*")]
+    native = (path for path in found if re.search(r"\.(so|dll|pyd|dylib)\b", path.name))
+    return sorted(native, key=lambda path: "pybind" not in path.name)
+
+
+def _is_in_libraries(text: str, installed: Installation) -> bool:
+    """No API lists the keys. A library cannot act on one that is nowhere in it."""
+    whole = re.compile(re.escape(text.encode()) + rb"\0")
+    for path in _libraries(installed):
+        with (
+            suppress(OSError, ValueError),
+            path.open("rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+        ):
+            starts = [match.start() for match in whole.finditer(data)]
+            if any(not re.match(rb"[\w.]", data[start - 1 : start]) for start in starts):
+                return True
+    return not _libraries(installed)

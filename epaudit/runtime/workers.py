@@ -1,0 +1,139 @@
+"""Worker processes, and the pool that keeps them alive between runs."""
+
+import os
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import psutil
+from msgspec.structs import replace
+
+from epaudit.core import releases
+from epaudit.core.configuration import Configuration
+from epaudit.core.providers import Installation
+from epaudit.core.run import Run, RunFailed, Stage
+from epaudit.errors import EpauditError
+from epaudit.records import Runtime
+from epaudit.runtime.environments import is_runtime_package
+from epaudit.runtime.process import Process
+from epaudit.runtime.workspace import Workspace
+
+SCRIPTS = Path(__file__).parents[1] / "worker"
+_START_SECONDS = 120  # importing onnxruntime is not what a short --timeout is meant to bound
+_NOT_FOR_OUR_ENVIRONMENTS = ("PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE")
+
+
+def launch_script(workspace: Workspace, configuration: Configuration, script: Path) -> Process:
+    """Start a script with the configuration's interpreter and variables."""
+    environment = configuration.environment
+    cleared = _NOT_FOR_OUR_ENVIRONMENTS if environment.built else ()
+    merged = {**os.environ, **dict.fromkeys(cleared), **configuration.variables}
+    merged |= {"ORT_DISABLE_TELEMETRY": "1", "PYTHONSAFEPATH": None}
+    merged |= dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(workspace.store.folder))
+    merged.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads slow the start
+    # Page faults are half the cost of loading a large model, and huge pages save most of them.
+    merged.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+    variables = {key: value for key, value in merged.items() if value is not None}
+    return workspace.launch([str(environment.python), str(script)], variables)
+
+
+class Worker:
+    """A process with one configuration's interpreter and variables, and at most one session."""
+
+    def __init__(self, workspace: Workspace, configuration: Configuration) -> None:
+        self.workspace, self._configuration = workspace, configuration
+        self.opened: Run | None = None  # the session that it holds, as a run of no calls
+        self.measured = False  # its peak memory is no longer that of a new process
+        self._start()
+
+    @cached_property
+    def installed(self) -> Installation:
+        """What its environment has."""
+        hello = self.hello
+        names = [name for name in hello["packages"] if is_runtime_package(name)]
+        same = [name for name in names if hello["packages"][name] == hello["version"]]
+        runtime = Runtime(
+            python=hello["python"],
+            package=same[0] if len(same) == 1 else hello["package"] or "onnxruntime",
+            version=hello["version"],
+            numpy=hello["numpy"],
+            cuda_build=hello["cuda_build"],
+            packages=hello["packages"],
+        )
+        offered = tuple(hello["providers"]), tuple(hello["plugins"])
+        return Installation(runtime, *offered, Path(hello["folder"]), hello["lacks_ir"])
+
+    def ask(self, do: str, stage: Stage, **arguments: object) -> Any:
+        """Make one request of `worker/main.py`. Raises RunFailed."""
+        return self.workspace.ask(self.process, {"do": do, **arguments}, stage)
+
+    def usage(self) -> tuple[Runtime, int | None]:
+        """The runtime with the libraries now loaded, and the peak memory in bytes."""
+        with suppress(RunFailed, psutil.Error):
+            usage = self.ask("usage", "run")
+            if sys.platform == "win32":
+                usage["memory"] = psutil.Process(self.hello["pid"]).memory_info().peak_wset
+            return replace(self.installed.runtime, libraries=usage["libraries"]), usage["memory"]
+        return self.installed.runtime, None
+
+    def close_session(self) -> None:
+        """Free the session's memory, even after the budget has ended."""
+        if self.opened and self.process.alive:
+            with suppress(RunFailed):
+                self.process.ask({"do": "close"}, self.workspace.timeout, "run")
+        self.opened = None
+
+    def _start(self) -> None:
+        try:
+            self.process = launch_script(self.workspace, self._configuration, SCRIPTS / "main.py")
+        except OSError as error:
+            raise self._unusable(f"cannot be started ({error.strerror})") from error
+        try:
+            self.hello: dict[str, Any] = self.process.ask({"do": "hello"}, _START_SECONDS, "start")
+        except RunFailed as error:
+            last = (error.failure.log or error.failure.message).splitlines()[-1]
+            raise self._unusable(f"cannot import onnxruntime ({last})") from error
+        if releases.release_of(self.hello["version"]) < releases.OLDEST:
+            raise self._unusable(f"has ONNX Runtime {self.hello['version']}")
+
+    def _unusable(self, problem: str) -> EpauditError:
+        environment = self._configuration.environment
+        return EpauditError(
+            f"the environment {environment.label or environment.python} {problem}; "
+            "it needs Python 3.9+ with numpy and ONNX Runtime 1.16+, so install those there, "
+            "or give --env onnxruntime"
+        )
+
+
+class Pool:
+    """Keeps one idle worker for each environment and set of variables, and one for a reference."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._idle: dict[object, Worker] = {}
+        self._turns: dict[object, threading.Lock] = defaultdict(threading.Lock)
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def lease(self, configuration: Configuration, unmeasured: bool = False) -> Iterator[Worker]:
+        """A worker that nothing else uses meanwhile. A reference waits for its only one."""
+        variables = tuple(configuration.variables.items())
+        key = configuration.environment, variables, configuration.is_reference
+        with self._lock:
+            turn = self._turns[key] if configuration.is_reference else nullcontext()
+        with turn:
+            worker = self._idle.pop(key, None)
+            if worker is None or not worker.process.alive or (unmeasured and worker.measured):
+                if worker:
+                    worker.process.kill()
+                worker = Worker(self._workspace, configuration)
+            try:
+                yield worker
+            finally:
+                if worker.process.alive and self._idle.setdefault(key, worker) is not worker:
+                    worker.process.kill()

@@ -1,0 +1,105 @@
+"""Owns the temporary folder, the processes and the threads of one audit, and ends them all."""
+
+import contextvars
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ParamSpec, Self, TypeVar
+
+from epaudit.core.run import RunFailed, Stage
+from epaudit.errors import EpauditError
+from epaudit.model.values import Values
+from epaudit.model.weights import Store
+from epaudit.runtime.process import Process
+from epaudit.worker import serving, wire
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class OutOfTime(Exception):
+    """The budget given to `Workspace.within` has ended, or the workspace has."""
+
+
+class Workspace:
+    """A context manager. `timeout` is the most seconds that one request may take."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.store = Store(Path(tempfile.mkdtemp(prefix="epaudit-")).absolute())
+        self._threads = ThreadPoolExecutor(32)
+        self._processes: list[Process] = []
+        self._lock = threading.Lock()
+        self._closed = False
+        self._deadline = float("inf")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            with self._lock:
+                self._closed = True
+                for process in self._processes:
+                    process.kill()
+            shutil.rmtree(self.store.folder, ignore_errors=True)  # which stops a thread that judges
+            self._threads.shutdown(cancel_futures=True)
+        finally:
+            shutil.rmtree(self.store.folder, ignore_errors=True)
+        if isinstance(error, OSError) and error.errno in serving.DISK_FULL:
+            raise EpauditError(
+                f"there is no room for temporary files in {self.store.folder.parent}; "
+                "free some space, or set TMPDIR to another folder"
+            ) from error
+
+    @property
+    def seconds_left(self) -> float:
+        """Of the budget."""
+        return self._deadline - time.monotonic()
+
+    def launch(self, command: Sequence[str], variables: Mapping[str, str]) -> Process:
+        """Start a process that ends with the workspace."""
+        with self._lock:
+            if self._closed:
+                raise OutOfTime
+            self._processes.append(Process(command, variables, self.store.new_path(".log")))
+            return self._processes[-1]
+
+    def start(self, job: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> Future[T]:
+        """Start a job in a thread, whose progress is told as the caller's is."""
+        context = contextvars.copy_context()
+        return self._threads.submit(lambda: context.run(job, *arguments, **keywords))
+
+    def ask(
+        self, process: Process, request: Mapping[str, Any], stage: Stage, timeout: float = 0
+    ) -> Any:
+        """As `Process.ask`, but a request that the budget cuts short is no hang."""
+        timeout, left = timeout or self.timeout, self.seconds_left
+        if left <= 0 or self._closed:
+            raise OutOfTime
+        try:
+            return process.ask(request, min(left, timeout), stage)
+        except RunFailed as error:
+            if self._closed or (error.failure.symptom == "hang" and left < timeout):
+                raise OutOfTime from error
+            raise
+
+    @contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        """Requests inside raise OutOfTime once the seconds, or those of an outer budget, end."""
+        outer, self._deadline = self._deadline, min(self._deadline, time.monotonic() + seconds)
+        try:
+            yield
+        finally:
+            self._deadline = outer
+
+    def save(self, values: Values) -> Path:
+        """Write a values file."""
+        path = self.store.new_path(".values")
+        wire.write(path, values)
+        return path
