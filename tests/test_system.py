@@ -50,7 +50,11 @@ CASES = [
         facts(text="it is not in onnxruntime", kind="Absent", packages=BOTH),
         "pip install onnxruntime-gpu",
     ),
-    ("not-installed", facts("openvino", "it is not in onnxruntime"), "onnxruntime-openvino"),
+    (
+        "not-installed",
+        facts("openvino", "it is not in onnxruntime", kind="Absent"),
+        "onnxruntime-openvino",
+    ),
     ("switched-off", facts(variables={"ORT_CUDA_UNAVAILABLE": "1"}), "unset ORT_CUDA_UNAVAILABLE"),
     ("no-driver", facts(driver=None, gpus=()), "--gpus all"),
     ("hidden-gpus", facts(device=None, variables={"CUDA_VISIBLE_DEVICES": ""}), "unset"),

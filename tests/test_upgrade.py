@@ -53,7 +53,7 @@ def test_a_baseline_keeps_how_the_sessions_were_used(tmp_path, layers, standin):
     used = {"session": {"intra_op_num_threads": "1"}, "binding": True, "concurrency": 2}
     epaudit.record(layers, tmp_path / "b.epaudit", targets="cuda:fp32", env=standin(), **used)
     env = standin(fault="is wrong when bound", op="Softsign")
-    (result,) = epaudit.verify(tmp_path / "b.epaudit", env=env, explain=False).results
+    (result,) = epaudit.verify(tmp_path / "b.epaudit", env=env).results
     assert {name: getattr(result, name) for name in used} == used
     assert result.history.change == "regression"
     assert epaudit.verify(tmp_path / "b.epaudit", env=env, binding=False).upgrade.safe

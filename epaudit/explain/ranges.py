@@ -80,11 +80,14 @@ def _converted(tests: Experiments) -> Cure | None:
         return None
     enough = (Verdict.IDENTICAL, Verdict.NOISE, best)
     needed = minimise(strays, lambda some: case.check(kept(some)).verdict in enough)
-    # An overflow travels on through the tensors after it. The one to name is where it starts.
+    # An overflow travels on through the tensors after it. The one to name is where it starts, and
+    # all of them stay wide: a provider that skips a cast today may make it tomorrow.
     names = {stray.name for stray in strays}
-    chain = cutter.upstream([needed[0].name], names.__contains__)
-    first = next((s for s in strays if cutter.made_by.get(s.name) in chain), needed[0])
-    others = [stray for stray in needed if stray is not first]
+    chains = {stray: cutter.upstream([stray.name], names.__contains__) for stray in strays}
+    first = next((s for s in strays if cutter.made_by.get(s.name) in chains[needed[0]]), needed[0])
+    spoilt = {index for stray in needed for index in chains[stray]}
+    along = (s for s in strays if s in needed or (s.peak > FP16_MAX and chains[s] & spoilt))
+    others = [stray for stray in along if stray is not first]
     more = f" ({len(others)} more: {', '.join(s.name for s in others[:3])})" if others else ""
     still = "" if best.clean else "; with that kept in fp32, the model is still unstable"
     cured = kept([first, *others]) if best.clean else None

@@ -16,7 +16,7 @@ import onnxruntime as ort
 
 Values = dict[str, Any]
 
-_WRONG_BUFFER = re.compile("shape verification failed|re-use buffer|invalid dimensions for output")
+_WRONG_BUFFER = re.compile("shape|dimension", re.IGNORECASE)
 _plugins: dict[str, str] = {}
 
 
