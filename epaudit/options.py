@@ -12,6 +12,7 @@ from epaudit.errors import EpauditError
 from epaudit.files import StrPath
 from epaudit.progress import Listener
 from epaudit.text import suggestion
+from epaudit.user_code import metric_in
 
 Source = StrPath | Mapping[str, Any]
 Sources = Source | Sequence[Source]
@@ -163,6 +164,14 @@ class Options:
     outputs_precision: str = _verdict(
         "fp32", "--outputs-precision PRECISION", "what they were made at (default: fp32)",
         commands=_COMPARING)
+    deep: bool | None = _verdict(
+        None, "--deep/--no-deep", "check every node, on the target's own inputs",
+        commands=_REPORTING, kind=bool)
+    deep_budget: float = _verdict(
+        60.0, "--deep-budget SECONDS", "default: 60", commands=_REPORTING)
+    metric: Callable[..., Mapping[str, float]] | None = _verdict(
+        None, "--metric FILE.py", "its metric(expected, got, inputs) gives {name: number}",
+        commands=_REPORTING, convert=metric_in)
     explain: bool = _verdict(
         True, "--explain/--no-explain", "explain each fault (default), or give verdicts only",
         commands=_REPORTING)
@@ -183,10 +192,8 @@ class Options:
     # fmt: on
 
     def __post_init__(self) -> None:
-        if not self.timeout > 0 or not self.explain_budget >= 0:
-            raise EpauditError(
-                "--timeout and --explain-budget take seconds; give a positive number"
-            )
+        if not self.timeout > 0 or not (self.explain_budget >= 0 and self.deep_budget >= 0):
+            raise EpauditError("--timeout and the budgets take seconds; give a positive number")
         if self.concurrency is not None and not 1 <= self.concurrency <= MAX_CONCURRENCY:
             raise EpauditError(f"--concurrency takes 1 to {MAX_CONCURRENCY} threads")
         for library in self.custom_ops:

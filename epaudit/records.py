@@ -154,6 +154,14 @@ class Pictures(Record, frozen=True, kw_only=True):
     caption: str
 
 
+class LocalError(Record, frozen=True, kw_only=True):
+    """A value that is wrong for its own part of an output, though the whole is within rounding."""
+
+    index: tuple[int, ...]
+    error: float
+    allowed: float
+
+
 class OutputResult(Record, frozen=True, kw_only=True):
     name: str
     verdict: Verdict
@@ -176,6 +184,7 @@ class OutputResult(Record, frozen=True, kw_only=True):
     patterns: tuple[Pattern, ...] = ()
     pictures: Pictures | None = None
     reordered: bool = False  # near-tied rows were put back in order before it was judged
+    local: LocalError | None = None
 
 
 class Placement(Record, frozen=True, kw_only=True):
@@ -220,6 +229,7 @@ class Culprit(Record, frozen=True, kw_only=True):
     arbiter: str = ""
     graph: tuple[CulpritNode, ...] = ()
     probes: int = 0
+    magnify: tuple[float, ...] = ()  # if the nodes are right: the factor of each on the error
 
 
 class Remedy(Record, frozen=True, kw_only=True):
@@ -248,6 +258,26 @@ class Fault(Record, frozen=True, kw_only=True):
     culprit: Culprit | None
     remedy: Remedy | None  # it cures the target's other faults too
     sample: int = 0
+
+
+class NodeError(Record, frozen=True, kw_only=True):
+    """One node of a tapped run. Errors are relative L2, and None where they are not finite."""
+
+    name: str
+    op: str
+    own: float | None  # on the target's own inputs
+    accumulated: float | None  # against a run of the reference alone
+    excess: float | None
+    wrong: bool = False
+
+
+class Answer(Record, frozen=True, kw_only=True):
+    """What a difference in the outputs means for the model's task, over all samples."""
+
+    kind: Literal["classes", "tokens", "detections", "mask", "embedding"]
+    outputs: tuple[str, ...]
+    changed: bool
+    summary: str
 
 
 class CacheUse(Record, frozen=True, kw_only=True):
@@ -299,6 +329,10 @@ class TargetResult(Record, frozen=True, kw_only=True):
     binding: bool = False
     concurrency: int = 1
     faults: tuple[Fault, ...] | None = None  # `cause` and `culprit` are the first's. None in 0.1.0
+    nodes_checked: float | None = None  # the share that was checked on the target's own inputs
+    node_errors: tuple[NodeError, ...] = ()
+    answers: tuple[Answer, ...] = ()
+    metrics: dict[str, float | None] = {}  # the user's, each as its mean over the samples
 
     @property
     def worst(self) -> OutputResult | None:
@@ -347,6 +381,7 @@ class Audit(Record, frozen=True, kw_only=True):
     upgrade: Upgrade | None = None
     bundle: str = ""  # what of the user's is in the bundle that was written
     reference_runtime: Runtime | None = None
+    reference_varies: tuple[str, ...] = ()  # outputs in which it did not repeat itself
 
 
 class Step(Record, frozen=True, kw_only=True):

@@ -1,8 +1,9 @@
 """Plants faults of falling size in real models, and finds the smallest that is still caught."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from closeness import TOLERANCES, all_close
@@ -17,13 +18,14 @@ from epaudit.model import graph
 from epaudit.model.builder import Builder
 from epaudit.model.load import load_model
 from epaudit.model.proto import NodeProto
+from epaudit.model.signature import Slot
 from epaudit.model.values import Array
 from epaudit.model.weights import to_array
 from epaudit.options import Options
 from epaudit.runtime.executor import Executor
 from epaudit.verdict.spread import flatten
 
-SHARES = [step * 10.0**power for power in range(-1, -7, -1) for step in (5, 2, 1)]
+SHARES = [1.0] + [step * 10.0**power for power in range(-1, -7, -1) for step in (5, 2, 1)]
 Plant = Callable[[Builder, float, Array], None]  # the model, the fault's size, the right output
 
 
@@ -85,21 +87,98 @@ def shifted_resize(build: Builder, size: float, _: Array) -> None:
     )
 
 
-FAULTS: dict[str, list[Plant]] = {
-    "minilm": [scaled_output, scaled_middle_tensor, one_bad_element, wrong_epsilon],
-    "resnet50": [scaled_output, scaled_middle_tensor, one_bad_element],
-    "ppocr-det": [shifted_resize],
-}
+def _scale(build: Builder, right: Array, where: Any, size: float) -> None:
+    factors = np.ones_like(right)
+    factors[where] -= size
+    _after(build, _last(build), lambda value: build.op("Mul", value, build.constant(factors)))
 
 
-def run(folder: Path, options: Options) -> Iterator[list[object]]:
-    for name, plants in FAULTS.items():
-        with Executor(options.timeout) as executor:
-            reference = plan_reference(executor, load_model(folder / f"{name}.onnx"), options)
-            case = sample_case(reference, options, name)
-            for target, plant in itertools.product(plan_targets(reference, options), plants):
-                smallest = _smallest(case, target.configuration, plant)
-                yield [name, plant.__name__.replace("_", " "), target.label, *smallest]
+def scores_beside_boxes(build: Builder, size: float, right: Array) -> None:
+    _scale(build, right, (..., 4), size)
+
+
+def one_score_among_100(build: Builder, size: float, right: Array) -> None:
+    """The median one of the first item."""
+    _scale(build, right, (0, np.argsort(right[0, :, 4])[50], 4), size)
+
+
+def quiet_batch_row(build: Builder, size: float, right: Array) -> None:
+    _scale(build, right, -1, size)
+
+
+def impossible_index(build: Builder, _: float, right: Array) -> None:
+    _replace_last_index(build, right, -5)
+
+
+def index_that_is_no_tie(build: Builder, _: float, right: Array) -> None:
+    """A class that no row has."""
+    _replace_last_index(build, right, min(set(range(1000)) - set(right.flat)))
+
+
+def _replace_last_index(build: Builder, right: Array, index: int) -> None:
+    is_last = build.constant(np.arange(right.shape[-1]) == right.shape[-1] - 1, "bool")
+    wrong = build.constant(index, "int64")
+    _after(build, _last(build), lambda value: build.op("Where", is_last, wrong, value))
+
+
+def as_rows(build: Builder) -> Slot:
+    """DETR's outputs as a box in pixels and its best score."""
+    scores = build.op("Softmax", "logits", axis=2)
+    objects = build.op("Slice", scores, *(build.constant([n], "int64") for n in (0, -1, 2)))
+    best = (
+        build.op("ReduceMax", objects, axes=[2])
+        if build.opset < 18
+        else build.op("ReduceMax", objects, build.constant([2], "int64"))
+    )
+    pixels = build.op("Mul", "pred_boxes", build.scalar(640))
+    return Slot(build.op("Concat", pixels, best, axis=2), "float32", None)
+
+
+def with_quiet_item(build: Builder) -> Slot:
+    """The second item at a thousandth of the first."""
+    loudness = build.constant([[[1]], [[1e-3]]])
+    return Slot(build.op("Mul", build.model.graph.output[0].name, loudness), "float32", None)
+
+
+def as_top_300(build: Builder) -> Slot:
+    """The positions alone."""
+    build.op("TopK", build.model.graph.output[0].name, build.constant([300], "int64"))
+    build.nodes[-1].output.append(positions := build.fresh())
+    return Slot(build.op("Identity", positions), "int64", None)
+
+
+SIZELESS = (impossible_index, index_that_is_no_tie)
+FAULTS: list[tuple[str, Callable[[Builder], Slot] | None, list[Plant]]] = [
+    ("minilm", None, [scaled_output, scaled_middle_tensor, one_bad_element, wrong_epsilon]),
+    ("resnet50", None, [scaled_output, scaled_middle_tensor, one_bad_element]),
+    ("ppocr-det", None, [shifted_resize]),
+    ("detr", as_rows, [scores_beside_boxes, one_score_among_100]),
+    ("minilm", with_quiet_item, [quiet_batch_row]),
+    ("resnet50", as_top_300, [impossible_index, index_that_is_no_tie]),
+]
+
+
+def rows(folder: Path, options: Options, number: int) -> list[list[object]]:
+    """For one entry of FAULTS."""
+    name, head, plants = FAULTS[number]
+    with Executor(options.timeout) as executor:
+        reference = plan_reference(executor, load_model(folder / f"{name}.onnx"), options)
+        if head and reference.proto:
+            output = head(build := Builder(reference.proto, "head"))
+            build.model.graph.node.extend(build.nodes)
+            build.model.graph.ClearField("output")
+            build.model.graph.output.append(output.value_info())
+            reference = reference.of(build.model)
+        case = sample_case(reference, options, name)
+        return [
+            [
+                name,
+                plant.__name__.replace("_", " "),
+                t.label,
+                *_smallest(case, t.configuration, plant),
+            ]
+            for plant, t in itertools.product(plants, plan_targets(reference, options))
+        ]
 
 
 def _smallest(case: Case, configuration: Configuration, plant: Plant) -> list[str]:
@@ -113,12 +192,13 @@ def _smallest(case: Case, configuration: Configuration, plant: Plant) -> list[st
 
     healthy = alarms(case.reference)
     found = ["rejects it unplanted" if alarm else "none" for alarm in healthy]
-    catching = [not alarm for alarm in healthy]
-    for size in itertools.takewhile(lambda _: any(catching), SHARES):
+    catching, sizes = [not alarm for alarm in healthy], SHARES[: 1 if plant in SIZELESS else None]
+    for size in itertools.takewhile(lambda _: any(catching), sizes):
         assert case.reference.proto
         build = Builder(case.reference.proto, "planted")
         plant(build, size, flatten(next(iter(expected.values()))).array)
         caught = alarms(case.reference.of(build.model))
         catching[:] = [still and now for still, now in zip(catching, caught, strict=True)]
-        found = [f"{size:.0e}" if now else text for now, text in zip(catching, found, strict=True)]
+        caught_at = "caught" if plant in SIZELESS else f"{size:.0e}"
+        found = [caught_at if now else text for now, text in zip(catching, found, strict=True)]
     return found

@@ -23,6 +23,7 @@ from epaudit.model.values import dtype_of, type_code
 from epaudit.records import Rounding
 from epaudit.runtime.executor import Executor
 from epaudit.verdict.description import described
+from epaudit.verdict.draws import Draw
 from epaudit.verdict.excess import Floor, Moved, continuous_excess, discrete_excess
 from epaudit.verdict.judge import judge
 from epaudit.verdict.margins import THRESHOLD
@@ -104,7 +105,7 @@ def related_outputs(draw):
 
 
 @settings(max_examples=400)
-@given(related_outputs(), st.sampled_from(get_args(Rounding)), st.lists(st.booleans(), min_size=4))
+@given(related_outputs(), st.sampled_from(get_args(Rounding)), st.lists(st.booleans(), min_size=7))
 def test_judging_never_raises_and_needs_no_runtime(tmp_path_factory, outputs, rounding, traits):
     folder, call = tmp_path_factory.getbasetemp(), Call(())
     precision = rounding.removesuffix(" sums")
@@ -113,8 +114,10 @@ def test_judging_never_raises_and_needs_no_runtime(tmp_path_factory, outputs, ro
         wire.write(folder / name, values)
         configuration = Configuration(folder, precision=precision)
         runs.append(Run(configuration, Workload((call,)), (folder / name,)))
-    kinds = dict(zip(("ranks", "approximates", "jumps", "jumps_once"), traits, strict=False))
-    judgement = judge(*runs, SimpleNamespace(**kinds, draws=lambda *_: []))
+    names = "ranks", "selects", "computes", "approximates", "jumps", "jumps_once", "has a draw"
+    kinds = dict(zip(names, traits, strict=False))
+    draw = Draw(folder / "expected", folder / "got") if kinds["has a draw"] else None
+    judgement = judge(*runs, SimpleNamespace(**kinds, choices={}, draw=lambda *_: draw))
     results = described(runs[0], judgement, pictures=True)
     assert [result.name for result in results] == list(outputs[0])
     same = all(identical(outputs[0][name], outputs[1][name]) for name in outputs[0])

@@ -12,13 +12,15 @@ from epaudit.case.case import Case
 from epaudit.case.reference import Reference
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import Workload
+from epaudit.deep.findings import NodeCheck
 from epaudit.errors import EpauditError
 from epaudit.explain.faults import Faults
 from epaudit.inputs.samples import dimension_names
 from epaudit.model.load import Model
+from epaudit.model.rounding import Step
 from epaudit.model.signature import input_slots
 from epaudit.model.values import in_numpy
-from epaudit.records import CacheUse, Cause
+from epaudit.records import CacheUse, Cause, Verdict
 from epaudit.runtime.vetting import vet_session
 from epaudit.verdict.judge import Judgement
 
@@ -32,7 +34,14 @@ class Check:
     cache: CacheUse | None = None
     notes: tuple[str, ...] = ()
     faults: Faults | None = None  # None until it is explained
-    harmless: Cause | None = None  # of a clean target's error
+    cause: Cause | None = None  # of an error that is no fault of a provider
+    nodes: NodeCheck | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        """A wrong node is a fault, even where the outputs hide it."""
+        outputs = self.judgement.verdict
+        return Verdict.DIVERGED if self.nodes and self.nodes.wrong else outputs
 
 
 def start_checks(
@@ -60,7 +69,7 @@ def start_checks(
         for rounding in (
             sorted(on_gpu - {"fp32"}) if on_gpu and executor.graphics.result().gpus else ()
         ):
-            case.envelope.draws(case.workload.calls[0], rounding, 1)  # while CUDA loads
+            case.envelope.draw(case.workload.calls[0], rounding, Step(0))  # while CUDA loads
         for target, job in zip(targets, jobs, strict=True):  # a warm run follows its cold one
             yield job.result() if job else _check(model, reference, target, pending)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from epaudit.audit.external import EXTERNAL
 from epaudit.core.providers import known_provider
 from epaudit.records import Fingerprint, TargetResult, Verdict
 from epaudit.text import joined
@@ -21,8 +20,13 @@ def gpu_left_idle(results: Sequence[TargetResult], machine: Fingerprint) -> bool
     return bool(machine.gpus) and not any(p and (p.nvidia or p.key in _ON_ANY_GPU) for p in ran)
 
 
-def conclude(results: Sequence[TargetResult], gpu_idle: bool, warned: bool) -> tuple[int, str]:
-    """`gpu_idle`: no target was named, there is an NVIDIA GPU, and nothing ran on it."""
+def conclude(
+    results: Sequence[TargetResult], gpu_idle: bool, warned: bool, unsteady: bool
+) -> tuple[int, str]:
+    """`gpu_idle`: no target was named, there is an NVIDIA GPU, and nothing ran on it.
+
+    `unsteady`: the reference did not repeat itself.
+    """
 
     def having(*verdicts: Verdict) -> list[TargetResult]:
         return [result for result in results if result.verdict in verdicts]
@@ -46,6 +50,12 @@ def conclude(results: Sequence[TargetResult], gpu_idle: bool, warned: bool) -> t
         sentences.append(
             f"{names_of(clean)} {'match' if clean[1:] else 'matches'} the reference {how}."
         )
+    if changed := [r for r in clean if any(answer.changed for answer in r.answers)]:
+        sentences.append(f"Still, an answer changed on {names_of(changed)}.")
+    if shallow := [result for result in clean if result.nodes_checked == 0]:
+        sentences.append(f"No node of {names_of(shallow)} could be checked.")
+    if unsteady:
+        sentences.append("The reference does not repeat itself.")
     if skipped:
         sentences.append(f"Not checked: {names_of(skipped)}.")
     if gpu_idle and not faults:
@@ -54,7 +64,7 @@ def conclude(results: Sequence[TargetResult], gpu_idle: bool, warned: bool) -> t
         return 1, " ".join(["Fault:", *sentences])
     if not clean and not unstable:
         return 3, " ".join(["Inconclusive: nothing was compared.", *sentences])
-    if unstable or gpu_idle or any(result.required for result in skipped):
+    if unstable or gpu_idle or unsteady or shallow or any(result.required for result in skipped):
         return 3, " ".join(["Inconclusive.", *sentences])
     if warned:
         sentences.append("Mind the warning.")
@@ -65,7 +75,8 @@ def _faults(faults: list[TargetResult], clean: list[TargetResult]) -> list[str]:
     def is_limit(result: TargetResult) -> bool:
         return bool(result.worst and result.worst.basis == "limit")
 
-    if [result.target for result in faults] == [EXTERNAL] and clean and not is_limit(faults[0]):
+    kinds_of_cause = [result.cause and result.cause.kind for result in faults]
+    if kinds_of_cause == ["outside"] and clean:
         return [
             "the providers agree, and the outputs that you gave do not. Look outside ONNX Runtime: "
             "at how your application hands over its tensors, or at the engine that made them."
@@ -76,6 +87,8 @@ def _faults(faults: list[TargetResult], clean: list[TargetResult]) -> list[str]:
             words = "failed on a case that the reference runs"
         elif result.cause and result.cause.kind == "reference":
             words = "differed from the reference, and it is the reference that is wrong"
+        elif not any(output.verdict.fault for output in result.outputs):
+            words = "computed a node wrongly, which rounding hides in the outputs"
         else:
             words = (
                 "exceeded your limit"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from epaudit.audit.checking import Check, start_checks
-from epaudit.audit.explaining import explained
+from epaudit.audit.explaining import explained, with_nodes_checked
 from epaudit.audit.external import check_external
 from epaudit.audit.summary import summarise
 from epaudit.audit.targets import plan_reference, plan_targets
@@ -36,5 +36,6 @@ def audit_model(executor: Executor, path: Path, options: Options) -> Audited:
         model, reference, targets, lambda: sample_case(reference, options, path.name)
     )
     external = check_external(case, options)
-    checks = (*explained(case, list(running), options), *external)
-    return Audited(summarise(model, case, checks, options), model, case, checks)
+    checks = with_nodes_checked(case, [*running, *external], options)
+    checks = explained(case, checks, options)
+    return Audited(summarise(model, case, checks, options), model, case, tuple(checks))

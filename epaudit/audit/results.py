@@ -8,9 +8,10 @@ from epaudit.audit.checking import Check
 from epaudit.audit.external import EXTERNAL
 from epaudit.case.case import Case
 from epaudit.core.providers import CPU
-from epaudit.explain.investigation import Explanation
+from epaudit.explain.investigation import Explanation, unexplained
 from epaudit.explain.remedies import fix_code, remedy_of
 from epaudit.explain.triggers import Shown
+from epaudit.model import graph
 from epaudit.records import Cause, Fault, SampleResult, TargetResult, Verdict
 from epaudit.runtime.placement import out_of
 from epaudit.verdict.description import described
@@ -21,14 +22,18 @@ def explanations(case: Case, check: Check) -> tuple[Explanation, ...]:
     """One for each of its faults, even where nothing more is known than that there is one."""
     if check.faults and check.faults.found:
         return check.faults.found
-    wrong = check.judgement.verdict.needs_explaining
-    return (Explanation(Shown(case, check.judgement)),) if wrong else ()
+    nodes, verdict = (
+        tuple(map(unexplained, check.nodes.wrong if check.nodes else ())),
+        check.judgement.verdict,
+    )
+    in_outputs = verdict.fault or (verdict is Verdict.UNSTABLE and not nodes)
+    return (*[Explanation(Shown(case, check.judgement))] * in_outputs, *nodes)
 
 
 def result_of(case: Case, check: Check, pictures: bool) -> TargetResult:
     """`pictures` asks for them of clean outputs too."""
     judgement, run = check.judgement, check.judgement.run
-    configuration, failure, verdict = run.configuration, run.failure, judgement.verdict
+    configuration, failure, verdict = run.configuration, run.failure, check.verdict
     faults = tuple(_fault(case, check, each) for each in explanations(case, check))
     options = run.settings["providers"][0][1] if run.settings else {}
     cache = str(configuration.cache or "<cache>")
@@ -37,12 +42,12 @@ def result_of(case: Case, check: Check, pictures: bool) -> TargetResult:
     return TargetResult(
         target=check.target.label,
         verdict=verdict,
-        reason=_reason(case, judgement),
+        reason=_node_reason(check) or _reason(case, judgement),
         outputs=() if verdict is Verdict.SKIPPED else described(case.expected, judgement, pictures),
         provider="" if check.target.label == EXTERNAL else configuration.provider,
         precision=configuration.precision,
         required=check.target.required,
-        symptom=judgement.symptom,
+        symptom="values" if _node_reason(check) else judgement.symptom,
         sample=judgement.sample,
         fix="raise --timeout, if it is only slow" if is_slow else failure.fix if failure else "",
         log=failure.log if failure else "",
@@ -66,11 +71,14 @@ def result_of(case: Case, check: Check, pictures: bool) -> TargetResult:
         notes=(
             *_notes(case, judgement),
             *check.notes,
+            *(check.nodes.notes if check.nodes else ()),
             *(check.faults.notes if check.faults else ()),
         ),
-        cause=faults[0].cause if faults else check.harmless,
+        cause=faults[0].cause if faults else check.cause,
         culprit=faults[0].culprit if faults else None,
         faults=faults,
+        nodes_checked=check.nodes.share if check.nodes else None,
+        node_errors=check.nodes.errors if check.nodes else (),
     )
 
 
@@ -78,7 +86,7 @@ def _fault(case: Case, check: Check, found: Explanation) -> Fault:
     judgement, cure, ruling = check.judgement, found.cure, found.ruling
     clean = check.faults.remedy if check.faults else None
     affected = {sample for sample, score in judgement.by_sample.items() if not score.verdict.clean}
-    cause = culprit = None
+    cause, culprit = check.cause, None
     if cure:
         cause = Cause(
             kind=cure.kind,
@@ -105,6 +113,18 @@ def _fault(case: Case, check: Check, found: Explanation) -> Fault:
     )
 
 
+def _node_reason(check: Check) -> str:
+    """Where only the check of the nodes shows a fault."""
+    if check.judgement.verdict.fault or not (check.nodes and check.nodes.wrong):
+        return ""
+    first = check.nodes.wrong[0]
+    assert first.fault.worst
+    return (
+        f"{graph.label(first.nodes[-1])} is wrong on its own inputs: {first.fault.worst.reason}. "
+        "In the outputs, rounding hides that"
+    )
+
+
 def _reason(case: Case, judgement: Judgement) -> str:
     failure, worst = judgement.failure, judgement.worst
     if failure:
@@ -124,7 +144,7 @@ def _reason(case: Case, judgement: Judgement) -> str:
 def _notes(case: Case, judgement: Judgement) -> Iterator[str]:
     run, configuration = judgement.run, judgement.run.configuration
     if any(output.basis == "fallback" for output in judgement.outputs):
-        problem = case.envelope.problem or "every rounded run changed the output's shape"
+        problem = case.envelope.problem or "the rounded runs changed its shape, or did not repeat"
         yield (
             f"no envelope could be built ({problem}), so a fixed tolerance for "
             f"{configuration.rounding} was used"

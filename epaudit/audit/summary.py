@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from epaudit.audit import conclusion
 from epaudit.audit.checking import Check
 from epaudit.audit.distances import distances
+from epaudit.audit.meanings import with_meaning
 from epaudit.audit.results import result_of
 from epaudit.case.case import Case
 from epaudit.core.providers import CPU
@@ -18,16 +19,28 @@ from epaudit.options import Options
 from epaudit.records import SCHEMA, Audit, Fingerprint, Runtime, TargetResult, Verdict
 from epaudit.system import rules
 from epaudit.system.machine import describe_machine
+from epaudit.text import listed
 
 
 def summarise(model: Model, case: Case, checks: Sequence[Check], options: Options) -> Audit:
     """The record, before it is redacted."""
     reference = case.reference.configuration
     runtime = case.expected.runtime or case.executor.installed(reference).runtime
-    results = _cache_checked([result_of(case, check, options.pictures) for check in checks])
+    results = _cache_checked(
+        [
+            with_meaning(result_of(case, c, options.pictures), case, c.judgement, options.metric)
+            for c in checks
+        ]
+    )
+    scores = {choice.scores for choice in case.envelope.choices.values()}
+    varying = tuple(sorted(case.envelope.varying - scores))
+    finding = (
+        f"the reference gave other values of {listed(varying)} for the same inputs: a race or "
+        "stale memory in its kernels. None of that was taken for rounding"
+    )
     machine = _machine(case, checks, runtime)
     gpu_idle = not options.targets and conclusion.gpu_left_idle(results, machine)
-    code, words = conclusion.conclude(results, gpu_idle, warned=bool(case.warnings))
+    code, words = conclusion.conclude(results, gpu_idle, bool(case.warnings), bool(varying))
     return Audit(
         schema=SCHEMA,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -45,7 +58,8 @@ def summarise(model: Model, case: Case, checks: Sequence[Check], options: Option
         conclusion=words,
         command=options.command,
         notes=tuple(_model_notes(model, reference.traits is CPU)),
-        warnings=case.warnings,
+        warnings=(*case.warnings, *[finding] * bool(varying)),
+        reference_varies=varying,
         distances=distances(checks),
     )
 

@@ -30,10 +30,16 @@ class Case:
     warnings: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, reference: Reference, workload: Workload, limits: Limits = NO_LIMITS) -> Self:
+    def of(
+        cls,
+        reference: Reference,
+        workload: Workload,
+        limits: Limits = NO_LIMITS,
+        off_grid: bool = False,
+    ) -> Self:
         """Have the reference answer the workload. Raises RunFailed."""
         expected = reference.answer(workload.samples)
-        return cls(reference, expected, workload, DrawnEnvelope(reference), limits)
+        return cls(reference, expected, workload, DrawnEnvelope(reference, off_grid), limits)
 
     @property
     def executor(self) -> Executor:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -13,30 +14,38 @@ from epaudit.core.run import Call, RunFailed, Workload
 from epaudit.core.stored import read_values
 from epaudit.model import graph, operators
 from epaudit.model.proto import NodeProto
-from epaudit.model.rounding import Rounded, rounded
+from epaudit.model.rounding import Choice, Rounded, Step, choices, rounded
 from epaudit.model.values import is_float, type_name
 from epaudit.records import Rounding
 from epaudit.verdict import margins
-from epaudit.verdict.excess import Draw
-from epaudit.verdict.spread import flatten, measure
+from epaudit.verdict.draws import Draw
+from epaudit.verdict.repeats import unsteady
 from epaudit.verdict.ties import tie_unit, untangle
 
 _SLOW_SECONDS = 5
+_UNROUNDED = Step(0, 0.0)
 
 
 class DrawnEnvelope:
-    """The `Envelope` of one graph. Each draw is one run, made when it is first asked for."""
+    """The `Envelope` of one graph. Each draw is made when it is first asked for, and made twice.
 
-    def __init__(self, reference: Reference) -> None:
-        self.reference = reference
-        self.drawn: dict[tuple[Call, Rounding], list[Draw]] = {}
-        self.problem = "" if reference.proto else "a .ort model cannot be edited"
-        nodes = graph.all_nodes(reference.proto.graph) if reference.proto else ()
-        self.operators = {node.op_type for node in nodes}
+    `varying` are the outputs in which the reference has not repeated itself. `off_grid` is for
+    inputs that a target has rounded already.
+    """
+
+    def __init__(self, reference: Reference, off_grid: bool = False) -> None:
+        self.reference, self.off_grid = reference, off_grid
+        self.problem = "" if (model := reference.proto) else "a .ort model cannot be edited"
+        self.varying: set[str] = set()
+        self.operators = {node.op_type for node in graph.all_nodes(model.graph)} if model else set()
         self.ranks = not self.operators.isdisjoint(operators.RANKING)
-        self.approximates = not self.operators.isdisjoint(operators.APPROXIMATED)
-        self._rewrites: dict[bool, tuple[Rounded, Configuration]] = {}
-        self._base: tuple[Call, Path] | None = None
+        self.selects = self.ranks or not self.operators.isdisjoint(operators.CHOOSING)
+        self.computes = not model or not self.operators <= operators.EXACT | {"Constant"}
+        self.approximates = not model or not self.operators.isdisjoint(operators.APPROXIMATED)
+        self.choices: Mapping[str, Choice] = choices(model) if model else {}
+        self._drawn: dict[tuple[Call, Rounding, Step], Draw | None] = {}
+        self._rewrites: dict[object, tuple[Rounded, Configuration]] = {}
+        self._bases: dict[Call, Path] = {}
         self._lock = threading.Lock()
 
     @cached_property
@@ -73,54 +82,65 @@ class DrawnEnvelope:
         after = graph.dependents(self.reference.proto.graph, made, through_shapes=True)
         return all(after.isdisjoint(node.input) for node in self._jumps)
 
-    def draws(self, call: Call, rounding: Rounding, count: int) -> list[Draw]:
-        """The first `count` draws; fewer when the schedule ends, or the graph does not run."""
+    def draw(self, call: Call, rounding: Rounding, step: Step) -> Draw | None:
+        """None where the rounded graph does not run."""
         with self._lock:
-            drawn = self.drawn.setdefault((call, rounding), [])
-            try:
-                while not self.problem and len(drawn) < count:
-                    schedule = margins.JUMPING_DRAWS if self.jumps else margins.SMOOTH_DRAWS
-                    schedule += margins.MAPPING_DRAWS if self.jumps_once else ()
-                    if len(drawn) >= len(schedule):
-                        break
-                    drawn.append(self._draw(call, rounding, *schedule[len(drawn)]))
-            except RunFailed as error:
-                self.problem = f"the rounded graph does not run: {error}"
-            return drawn[:count]
+            if not self.problem and (call, rounding, step) not in self._drawn:
+                try:
+                    self._drawn[call, rounding, step] = self._draw(call, rounding, step)
+                except RunFailed as error:
+                    self.problem = f"the rounded graph does not run: {error}"
+            return self._drawn.get((call, rounding, step))
 
-    def _draw(self, call: Call, rounding: Rounding, draw: int, gain: float) -> Draw:
+    def discard(self) -> None:
+        """Remove the files of its draws, which nothing may still be reading."""
+        for draw in filter(None, self._drawn.values()):
+            draw.base.unlink(missing_ok=True)
+            draw.moved.unlink(missing_ok=True)
+        self._drawn, self._bases = {}, {}
+
+    def _draw(self, call: Call, rounding: Rounding, step: Step) -> Draw | None:
         # Against the same graph with no rounding, not against the reference: the added nodes can
         # keep ONNX Runtime from a mistake of its own, and that difference is no rounding.
-        if self._base is None or self._base[0] != call:
-            if self._base:
-                self._base[1].unlink()
-            self._base = None
-            self._base = call, self._run(call, rounding, 0, 0.0)
+        if is_first := call not in self._bases:
+            self._bases[call], *_ = self._run(call, rounding, _UNROUNDED)
+        base = self._bases[call]
         try:
-            file = self._run(call, rounding, draw, gain)
+            # A race shows in one run of a pair; stale memory, in the unrounded run after others.
+            moved, *again = self._run(call, rounding, step, step, *[_UNROUNDED] * is_first)
         except RunFailed as error:
             if error.failure.symptom != "error":
                 raise
-            return Draw(gain=gain, outputs={})  # a rounded value was an index or a size
-        base, moved = read_values(self._base[1]), read_values(file)
-        file.unlink()
-        moved, _ = untangle(base, moved, tie_unit(rounding), self.ranks)
-        return Draw(
-            gain=gain, outputs={n: measure(flatten(base[n]), flatten(moved[n])) for n in base}
-        )
+            return None  # a rounded value was an index or a size
+        varying = set().union(*map(unsteady, (moved, base), again))
+        self.varying |= varying
+        if again[1:] and unsteady(base, again[1]):
+            del self._bases[call]
+        for file in set(again) - {moved}:
+            file.unlink()
+        if self.ranks or not self.off_grid:  # a node that does not rank cannot swap rows
+            got = read_values(moved)
+            ordered = untangle(read_values(base), got, tie_unit(rounding), self.ranks)
+            scores = {c.scores: got[c.scores] for c in self.choices.values() if c.scores in got}
+            if any(ordered[name] is not got[name] for name in got):
+                moved = self.reference.executor.save(ordered | scores)
+        return Draw(base, moved, frozenset(varying))
 
-    def _run(self, call: Call, rounding: Rounding, draw: int, gain: float) -> Path:
+    def _run(self, call: Call, rounding: Rounding, *steps: Step) -> tuple[Path, ...]:
         reference, bits = self.reference, margins.BITS[rounding]
-        if (totals := bits.total < 24) not in self._rewrites:
+        if (kind := (bits.total, bits.underflows)) not in self._rewrites:
             assert reference.proto
-            rewrite = rounded(reference.proto, reference.dtypes, totals)
-            self._rewrites[totals] = rewrite, reference.rewrite(rewrite.model)
-        rewrite, configuration = self._rewrites[totals]
-        controls = reference.executor.save(rewrite.controls(bits, draw, gain))
-        started, workload = time.monotonic(), Workload((Call((*call.inputs, controls)),))
-        (file,) = reference.executor.execute(configuration, workload).succeeded().outputs
-        if gain and (seconds := time.monotonic() - started) > _SLOW_SECONDS:
+            rewrite = rounded(reference.proto, reference.dtypes, bits, self.off_grid)
+            self._rewrites[kind] = rewrite, reference.rewrite(rewrite.model)
+        rewrite, configuration = self._rewrites[kind]
+        calls = {
+            step: Call((*call.inputs, reference.executor.save(rewrite.controls(bits, step))), n)
+            for n, step in enumerate(dict.fromkeys(steps))
+        }
+        started, workload = time.monotonic(), Workload(tuple(calls[step] for step in steps))
+        outputs = reference.executor.execute(configuration, workload).succeeded().outputs
+        if steps[1:] and (seconds := (time.monotonic() - started) / len(steps)) > _SLOW_SECONDS:
             progress.say(
                 f"  a rounded run at {rounding} took {seconds:.0f} s; smaller inputs are quicker"
             )
-        return file
+        return outputs

@@ -1,6 +1,7 @@
 """Makes an audit's case: its samples, and the reference's answers to them."""
 
 import itertools
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from epaudit.case.case import Case
 from epaudit.case.envelope import DrawnEnvelope
 from epaudit.case.reference import Reference
 from epaudit.case.refusals import rejected, unusable
+from epaudit.core.configuration import ONE_THREAD
 from epaudit.core.run import Call, Failure, Run, Workload
 from epaudit.core.stored import read_values
 from epaudit.inputs.samples import Sample, Sampler
@@ -20,9 +22,11 @@ from epaudit.model.values import Array
 from epaudit.options import Options
 from epaudit.text import listed
 from epaudit.verdict.limits import Limits
+from epaudit.verdict.repeats import unsteady
 from epaudit.verdict.spread import flatten
 
 _CONCURRENT_ROUNDS = 8  # threads must meet several times for a race to show
+_REPEATS, _REPEAT_SECONDS = 10, 0.2
 
 
 def sample_case(reference: Reference, options: Options, name: str) -> Case:
@@ -44,16 +48,18 @@ def sample_case(reference: Reference, options: Options, name: str) -> Case:
         for number, sample in enumerate(itertools.chain([first], stream)):
             calls.append(Call((executor.save(sample.values),), number))
             samples.append(replace(sample, values={}))
+        started = time.monotonic()
         run = executor.execute(reference.configuration, Workload(tuple(calls)))
         if run.failure is None:
+            run, envelope = _steadied(reference, run, (time.monotonic() - started) / len(calls))
             executor.release(reference.configuration)
             left_out = sampler.gatherer.ignored
             unknown = [f"the model has no input for {listed(left_out)}, which was left out"]
             return Case(
-                reference,
+                envelope.reference,
                 run,
                 workload_of(calls, options),
-                DrawnEnvelope(reference),
+                envelope,
                 limits,
                 inputs=first.inputs,
                 labels=tuple(sample.label for sample in samples),
@@ -72,6 +78,21 @@ def workload_of(samples: Sequence[Call], options: Options) -> Workload:
     threads = options.concurrency or 1
     rounds = max(-(-len(samples) // threads), _CONCURRENT_ROUNDS if threads > 1 else 1)
     return Workload(tuple(itertools.islice(itertools.cycle(samples), rounds * threads)), threads)
+
+
+def _steadied(reference: Reference, run: Run, seconds: float) -> tuple[Run, DrawnEnvelope]:
+    """A quick first sample is run again. If it changes, the reference goes on with one thread."""
+    executor, count = reference.executor, min(_REPEATS, int(_REPEAT_SECONDS / max(seconds, 1e-6)))
+    again = executor.execute(reference.configuration, Workload(run.workload.calls[:1] * count))
+    varying = set().union(*(unsteady(run.outputs[0], file) for file in set(again.outputs)))
+    if varying:
+        alone = Reference(
+            executor, reference.configuration.with_session(ONE_THREAD), reference.proto
+        )
+        if not (steady := executor.execute(alone.configuration, run.workload)).failure:
+            reference, run = alone, steady
+    (envelope := DrawnEnvelope(reference)).varying.update(varying)
+    return run, envelope
 
 
 def _dull_outputs(run: Run) -> Iterator[str]:

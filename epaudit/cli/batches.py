@@ -115,6 +115,7 @@ def is_batch(operands: Sequence[str]) -> bool:
 def files_read(models: list[Path], keywords: Keywords, output: Output) -> list[Path]:
     """The files that a command reads, which no output may replace."""
     files = [*models, *files_of([*keywords.get("inputs", ()), *keywords.get("outputs", ())])]
+    files += map(Path, filter(None, [keywords.get("metric")]))
     paths = (output.json, output.markdown, output.html, output.junit)
     if any(path and Path(path).is_file() for path in paths):
         for model in models:

@@ -14,6 +14,8 @@ LEVEL = "graph_optimization_level"
 DISABLED = "disabled_optimizers"
 DIMENSIONS = "free_dimension_overrides"
 UNOPTIMISED = {LEVEL: "ORT_DISABLE_ALL"}
+THREADS = "intra_op_num_threads"
+ONE_THREAD = {THREADS: "1"}
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ class Provider:
     variables: Callable[[Precision], Variables] = lambda precision: {}
     session: Mapping[str, str] = field(default_factory=dict)  # settings that it needs
     switches: tuple[tuple[str, str], ...] = ()  # options worth trying against a fault
+    compiles: bool = False  # it makes one kernel of many nodes, in ways that cannot be seen
 
 
 def _tf32_variable(precision: Precision) -> Variables:
@@ -136,6 +137,7 @@ _KNOWN = (
         nvidia=True,
         libraries=("cuda", "tensorrt"),
         behind="cuda",
+        compiles=True,
         profiles="trt_profile_{}_shapes",
         cache_suffix=".engine",
         rejects_unknown=True,
@@ -155,6 +157,7 @@ _KNOWN = (
         precisions=("fp32", "tf32", "fp16"),
         converts=True,
         nvidia=True,
+        compiles=True,
         profiles="nv_profile_{}_shapes",
         rejects_unknown=True,
         variables=_tf32_variable,
@@ -166,6 +169,7 @@ _KNOWN = (
         plugin="onnxruntime_ep_openvino",
         precisions=("fp32", "fp16", "bf16"),
         hinted=True,
+        compiles=True,
         cache_suffix=".blob",
         rejects_unknown=True,
         options=_openvino,
@@ -192,6 +196,7 @@ _KNOWN = (
     Provider(
         "coreml",
         "CoreMLExecutionProvider",
+        compiles=True,
         precisions=("fp32", "fp16"),
         rejects_unknown=True,
         # Its default format, NeuralNetwork, computes in fp16 on the GPU and the Neural Engine.
@@ -201,6 +206,7 @@ _KNOWN = (
     Provider(
         "qnn",
         "QNNExecutionProvider",
+        compiles=True,
         package="onnxruntime-qnn",
         precisions=("fp32", "fp16"),
         options=lambda r: {"enable_htp_fp16_precision": str(int(r.precision == "fp16"))},
@@ -208,6 +214,7 @@ _KNOWN = (
     Provider(
         "migraphx",
         "MIGraphXExecutionProvider",
+        compiles=True,
         precisions=("fp32", "fp16", "bf16"),
         options=lambda r: {} if r.precision == "fp32" else {f"migraphx_{r.precision}_enable": "1"},
         variables=_migraphx_variables,

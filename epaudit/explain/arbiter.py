@@ -36,8 +36,8 @@ class Arbiter:
         self.executor = executor
         self._process = self._launch()
 
-    def rule(self, shown: Shown) -> Ruling:
-        """On the worst call of a fault."""
+    def rule(self, shown: Shown, partial: bool = False) -> Ruling:
+        """On the worst call of a fault. With `partial`, that may lack some outputs."""
         case, fault = shown.case, shown.fault
         if fault.symptom in ("crash", "hang"):
             return Ruling("target", f"a {fault.symptom} is never right")
@@ -63,9 +63,8 @@ class Arbiter:
         by_the_book = replace(case, expected=Run(case.expected.configuration, once, (values,)))
 
         def agrees(run: Run, got: Path | None) -> bool:
-            return bool(
-                got and by_the_book.judge(Run(run.configuration, once, (got,))).verdict.clean
-            )
+            one = Run(run.configuration, once, (got,) if got else ())
+            return bool(got) and by_the_book.judge(one, partial=partial).verdict.clean
 
         reference = agrees(case.expected, case.expected.by_sample[call.sample])
         if reference == agrees(fault.run, fault.got):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from epaudit.core import providers
-from epaudit.core.configuration import DIMENSIONS, UNOPTIMISED, Configuration
+from epaudit.core.configuration import DIMENSIONS, ONE_THREAD, UNOPTIMISED, Configuration
 from epaudit.core.run import RunFailed
 from epaudit.explain.experiments import Cure, Experiments, minimise
 from epaudit.explain.ranges import out_of_range
@@ -21,7 +21,7 @@ Step = Callable[[Experiments], Cure | None]
 def find_cause(tests: Experiments) -> Cure | None:
     """From the most specific cure to the bluntest, since fp32 cures almost anything."""
     steps: tuple[Step, ...] = (
-        *(_settings, _binding, _tf32, out_of_range, _optimisation),
+        *(_settings, _binding, _race, _tf32, out_of_range, _optimisation),
         *(_shapes, _switches, _version, _precision),
     )
     if tests.fault.verdict is Verdict.UNSTABLE:  # rounding explains it, so precision is the point
@@ -69,6 +69,17 @@ def _binding(tests: Experiments) -> Cure | None:
     plain = replace(tests.configuration, binding=False)
     if tests.configuration.binding and not plain.replays and tests.cures("no IO binding", plain):
         return Cure("binding", "IO binding: it goes away with plain calls", plain, specific=True)
+    return None
+
+
+def _race(tests: Experiments) -> Cure | None:
+    alone, varies = tests.configuration.with_session(ONE_THREAD), tests.case.envelope.varying
+    if (varies or tests.fault.run.repeatable is False) and tests.cures(
+        "one thread for each operator", alone
+    ):
+        return Cure(
+            "race", "a race: it goes away with one thread for each operator", alone, specific=True
+        )
     return None
 
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 
 from epaudit import progress
 from epaudit.case.branches import along_branches
+from epaudit.case.cuts import FEW, Cuts
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import RunFailed
-from epaudit.explain.cuts import FEW, Cuts
 from epaudit.explain.experiments import minimise
 from epaudit.explain.triggers import Shown
 from epaudit.model import graph
@@ -31,11 +31,12 @@ class Located:
     nodes: tuple[NodeProto, ...]
     minimal: bool = False
     probes: int = 0
+    magnify: tuple[float, ...] = ()
 
     @property
     def values(self) -> frozenset[str]:
-        """What its nodes make. Unlike a node's name, that is never absent or shared."""
-        return frozenset(name for node in self.nodes for name in node.output if name)
+        """What its nodes make."""
+        return graph.values_of(self.nodes)
 
     @property
     def culprit(self) -> Culprit:
@@ -57,6 +58,7 @@ class Located:
             minimal=self.minimal,
             graph=tuple(drawn),
             probes=self.probes,
+            magnify=self.magnify,
         )
 
 

@@ -1,14 +1,23 @@
 """Lists a target's faults, and finds one configuration in which all of them are gone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from epaudit.case.case import Case
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import RunFailed
+from epaudit.deep.findings import NodeCheck, WrongNodes
 from epaudit.explain.arbiter import Arbiter
-from epaudit.explain.investigation import OUT_OF_TIME, Explanation, investigate, investigate_another
+from epaudit.explain.culprit import Located
+from epaudit.explain.investigation import (
+    OUT_OF_TIME,
+    Explanation,
+    investigate,
+    investigate_another,
+    investigate_unstable,
+    unexplained,
+)
 from epaudit.explain.optimizers import optimizers_off
 from epaudit.explain.remedies import combined
 from epaudit.explain.triggers import Shown
@@ -29,28 +38,44 @@ class Faults:
     notes: tuple[str, ...] = ()
 
 
-def find_faults(case: Case, judgement: Judgement, arbiter: Arbiter) -> Faults:
-    """Whatever is known when the executor's budget ends."""
+def find_faults(
+    case: Case, judgement: Judgement, nodes: NodeCheck | None, arbiter: Arbiter
+) -> Faults:
+    """Those in the outputs, and then the wrong `nodes`; whatever is known when the budget ends."""
     faults = Faults()
-    try:
-        for faults in _search(case, judgement, arbiter):  # noqa: B007
-            pass
-    except OutOfTime:
-        faults = replace(faults, notes=(*faults.notes, OUT_OF_TIME))
+    case = replace(case, workload=judgement.run.workload)  # a remedy must meet every call
+    wrong = nodes.wrong if nodes else ()
+    if judgement.verdict.fault:
+        faults = _last(faults, _search(case, judgement, arbiter))
+    elif not wrong:
+        faults = _last(faults, _unstable(case, judgement, nodes))
+    faults = _last(faults, _among_nodes(faults, case, judgement, wrong, arbiter))
     stopped = (each.stopped for each in faults.found if each.stopped)
     return replace(faults, notes=tuple(dict.fromkeys([*faults.notes, *stopped])))
+
+
+def _last(faults: Faults, steps: Iterator[Faults]) -> Faults:
+    try:
+        for faults in steps:  # noqa: B007
+            pass
+    except OutOfTime:
+        return replace(faults, notes=(*faults.notes, OUT_OF_TIME))
+    return faults
+
+
+def _unstable(case: Case, judgement: Judgement, nodes: NodeCheck | None) -> Iterator[Faults]:
+    yield (faults := Faults((investigate_unstable(case, judgement, nodes),)))
+    yield _with_remedy(faults, case, judgement, bluntly=True)
 
 
 def _search(case: Case, current: Judgement, arbiter: Arbiter) -> Iterator[Faults]:
     """Each fault is set aside once it is known: by a cure of its own, or else by cutting it out."""
     faults, cut_out = Faults(), frozenset[str]()
-    # A remedy must meet every call that the target got, and those that it took to show a fault.
-    case = replace(case, workload=current.run.workload)
     for _ in range(_MOST_FAULTS):
         if (latest := _next_fault(case, current, cut_out, faults, arbiter)) is None:
             break
         yield (faults := replace(faults, found=_added(faults.found, latest)))
-        if latest.shown.trigger:
+        if latest.shown.trigger:  # which the remedy must meet too
             threads = 1 if latest.cure and latest.cure.kind == "concurrency" else 0
             calls = (*case.workload.calls, *latest.shown.case.workload.calls)
             case = case.on(calls, threads or case.workload.concurrency)
@@ -74,6 +99,42 @@ def _search(case: Case, current: Judgement, arbiter: Arbiter) -> Iterator[Faults
         faults = replace(faults, notes=(*faults.notes, "the search for further faults ends here"))
     yield faults
     yield _with_remedy(faults, case, current, bluntly=True)
+
+
+def _among_nodes(
+    faults: Faults, case: Case, judgement: Judgement, wrong: Sequence[WrongNodes], arbiter: Arbiter
+) -> Iterator[Faults]:
+    """Adds the wrong nodes that no known fault accounts for. The remedy must cure them too."""
+    if not wrong:
+        return
+    found, new = list(faults.found), []
+    for each in map(unexplained, wrong):
+        assert each.located
+        same = (
+            n for n, f in enumerate(found) if f.located and f.located.values & each.located.values
+        )
+        if (number := next(same, None)) is None:
+            new.append(each)
+        elif (known := found[number].located) and not _is_sharp(known):
+            found[number] = replace(found[number], located=each.located)
+    remedy = faults.remedy or (judgement if not judgement.verdict.fault else None)
+    settings = replace((remedy or judgement).run.configuration, cache=None)
+    while new:
+        yield Faults((*found, *new), None, faults.notes)
+        shown = new.pop(0).shown
+        cures = (f.cure.configuration for f in found if f.cure and f.cure.specific)
+        if not any(cure and shown.case.check(cure).verdict.clean for cure in cures):
+            found.append(latest := investigate(shown.case, shown.fault, arbiter))
+            if cure := latest.cure and latest.cure.configuration:
+                settings = combined(settings, shown.fault.run.configuration, cure)
+    yield Faults(tuple(found), None, faults.notes)
+    if remedy and all(each.case.check(settings).verdict.clean for each in wrong):
+        seen = case.check(settings)
+        yield Faults(tuple(found), seen if seen.verdict.clean else None, faults.notes)
+
+
+def _is_sharp(located: Located) -> bool:
+    return located.minimal and not any(any(graph.subgraphs(node)) for node in located.nodes)
 
 
 def _next_fault(
@@ -127,7 +188,7 @@ def _with_remedy(faults: Faults, case: Case, current: Judgement, bluntly: bool =
         cure = (bluntly and each.blunter) or each.cure
         if cure is None or cure.configuration is None:
             return faults
-        if not cure.specific:  # `current` has the specific ones already
+        if not cure.specific or not current.verdict.fault:  # or `current` has it already
             together = combined(together, each.smallest.fault.run.configuration, cure.configuration)
     candidates = [together] if together != base or current.run.configuration.cache else []
     if bluntly and base.rounding not in ("fp32", "tf32"):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from epaudit import progress
 from epaudit.case.case import Case
 from epaudit.core.run import RunFailed
+from epaudit.deep.findings import NodeCheck, WrongNodes
 from epaudit.explain.arbiter import NO_RULING, Arbiter, Ruling
 from epaudit.explain.causes import find_cause
 from epaudit.explain.culprit import Located, locate
@@ -47,6 +48,22 @@ def investigate(case: Case, fault: Judgement, arbiter: Arbiter) -> Explanation:
     """The fault that makes a judgement bad."""
     steps = (_narrowed, _with_cause, _with_culprit, _made_specific, lambda e: _ruled(e, arbiter))
     return _through(Explanation(Shown(case, fault)), steps)
+
+
+def investigate_unstable(case: Case, fault: Judgement, nodes: NodeCheck | None) -> Explanation:
+    """Where the check of the `nodes` has shown which magnify the error, those are its culprit."""
+    known = _through(Explanation(Shown(case, fault)), (_narrowed, _with_cause))
+    if not (nodes and (steep := nodes.magnifiers)):
+        return _through(known, (_with_culprit,))
+    factors = tuple(each.after / each.before for each in steep)
+    located = Located(known.shown, tuple(each.node for each in steep), magnify=factors)
+    return replace(known, located=located)
+
+
+def unexplained(wrong: WrongNodes) -> Explanation:
+    """All that is known of wrong nodes before any experiment."""
+    shown = Shown(wrong.case, wrong.fault)
+    return Explanation(shown, located=Located(shown, wrong.nodes, minimal=not wrong.nodes[1:]))
 
 
 def investigate_another(shown: Shown, known: Set[str], arbiter: Arbiter) -> Explanation | None:

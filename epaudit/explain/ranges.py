@@ -12,6 +12,7 @@ from epaudit.core.run import Workload
 from epaudit.core.stored import read_values
 from epaudit.explain.experiments import Cure, Experiments, minimise
 from epaudit.model import graph
+from epaudit.model.builder import editable
 from epaudit.model.cutting import Cutter, tapped
 from epaudit.model.halving import holds_narrow_floats, widened
 from epaudit.model.proto import ModelProto, TensorProto
@@ -50,6 +51,14 @@ def out_of_range(tests: Experiments) -> Cure | None:
     cure = _converted(tests)
     tests.note(change, "cured" if cure else "inconclusive")
     return cure
+
+
+def first_overflow(case: Case) -> Stray | None:
+    """The first weight or tensor that is too large for float16."""
+    flat = along_branches(case)
+    assert flat.reference.proto
+    strays = _strays(flat, editable(flat.reference.proto))
+    return next((stray for stray in strays if stray.peak > FP16_MAX), None)
 
 
 def keeping(configuration: Configuration, nodes: list[str]) -> Configuration:

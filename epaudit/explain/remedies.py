@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 
-from epaudit.core.configuration import DIMENSIONS, DISABLED, LEVEL, Configuration
+from epaudit.core.configuration import DIMENSIONS, DISABLED, LEVEL, THREADS, Configuration
 from epaudit.core.providers import Installation, provider_named
 from epaudit.core.run import Run
 from epaudit.privacy import without_identity
@@ -21,6 +21,17 @@ def combined(onto: Configuration, before: Configuration, after: Configuration) -
     fields = {n: getattr(after, n) for n in _CHANGEABLE if getattr(after, n) != getattr(before, n)}
     options = {**onto.options, **dict(after.options.items() - before.options.items())}
     session = {**onto.session, **dict(after.session.items() - before.session.items())}
+    if onto.keep and after.keep:
+        fields["keep"] = tuple(dict.fromkeys([*onto.keep, *after.keep]))
+    if both := dict.fromkeys([*onto.disabled, *after.disabled]):
+        session[DISABLED] = ",".join(both)
+    options, session = (
+        {key: value for key, value in merged.items() if key in kept or key not in had}
+        for merged, had, kept in (
+            (options, before.options, after.options),
+            (session, before.session, after.session),
+        )
+    )
     return replace(onto, options=options, session=session, **fields)
 
 
@@ -89,6 +100,8 @@ def _settings(before: Configuration, after: Configuration) -> Iterator[str]:
     added = dict(after.session.items() - before.session.items())
     if DISABLED in added:
         yield f"ort.InferenceSession(..., disabled_optimizers={json.dumps(after.disabled)})"
+    if THREADS in added:
+        yield f"options.{THREADS} = {added[THREADS]}"
     if LEVEL in added:
         yield f"options.{LEVEL} = ort.GraphOptimizationLevel.{added[LEVEL]}"
     for item in filter(None, added.get(DIMENSIONS, "").split(",")):

@@ -158,8 +158,10 @@ def _write(shown: Shown, wrong: Configuration, right: Path | None) -> Path:
     return folder
 
 
-def _limit(output: OutputResult, expected: Array) -> dict[str, float]:
+def _limit(output: OutputResult, expected: Array) -> dict[str, object]:
     """What rounding allows; or half of the error, if neither plain norm shows the fault."""
+    if output.local:
+        return {"at": output.local.index, "max": output.local.allowed}
     error = output.max_error or 0.0
     if expected.dtype.kind != "f":
         differing = (output.relative_error or 0.0) * expected.size

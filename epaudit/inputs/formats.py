@@ -6,12 +6,10 @@ import itertools
 import json
 import math
 import re
-import runpy
-import sys
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,6 +23,7 @@ from epaudit.model.signature import Slot
 from epaudit.model.values import Array, dtype_of
 from epaudit.model.weights import to_array
 from epaudit.text import listed
+from epaudit.user_code import function_in, guarded
 
 # Arrays by name. UNNAMED stands for the one array of a file that gives it no name. A Path stands
 # for a picture, protobuf or raw bytes, which only make sense once the input is known.
@@ -152,21 +151,9 @@ def _safetensors(path: Path) -> Iterator[Raw]:
 
 
 def _script(path: Path) -> Iterator[Raw]:
-    def call(function: Callable[[], Any]) -> Any:
-        sys.path.insert(0, str(path.absolute().parent))
-        try:
-            with redirect_stdout(sys.stderr):  # stdout may be carrying JSON
-                return function()
-        except (Exception, SystemExit) as error:
-            raise EpauditError(f"{path} raised {error!r}; fix the script") from error
-        finally:
-            sys.path.remove(str(path.absolute().parent))
-
-    load_data = call(lambda: runpy.run_path(str(path))).get("load_data")
-    if not callable(load_data):
-        raise EpauditError(f"{path} has no load_data(); define one that yields dicts of arrays")
-    samples = call(lambda: iter([data] if isinstance(data := load_data(), Mapping) else data))
-    while (sample := call(lambda: next(samples, StopIteration))) is not StopIteration:
+    data = function_in(path, "load_data", "yields dicts of arrays")()
+    samples = guarded(path, iter, [data] if isinstance(data, Mapping) else data)
+    while (sample := guarded(path, next, samples, StopIteration)) is not StopIteration:
         if not isinstance(sample, Mapping):
             raise EpauditError(
                 f"load_data() in {path} gave a {type(sample).__name__}; yield dicts of arrays"

@@ -78,6 +78,16 @@ def defined(graph: GraphProto) -> set[str]:
     return {*made, *weight_names(graph), *(value.name for value in graph.input)}
 
 
+def values_of(nodes: Iterable[NodeProto]) -> frozenset[str]:
+    """What the nodes make, at any depth. Unlike a node's name, that is never absent or shared."""
+    inner = (each for node in nodes for each in (node, *_inside(node)))
+    return frozenset(name for node in inner for name in node.output if name)
+
+
+def _inside(node: NodeProto) -> Iterator[NodeProto]:
+    return (each for inner in subgraphs(node) for each in all_nodes(inner))
+
+
 def all_names(graph: GraphProto) -> set[str]:
     """Of the nodes and the values, at any depth."""
     values = (name for scope in all_graphs(graph) for name in defined(scope))

@@ -4,15 +4,16 @@ Inputs and outputs keep their types. Weights outside float16's range are clamped
 usual converters and TensorRT do.
 """
 
+import re
 from collections.abc import Container, Mapping
 
 import numpy as np
 
 from epaudit.model import graph, operators
-from epaudit.model.builder import Builder
+from epaudit.model.builder import Builder, editable
 from epaudit.model.proto import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 from epaudit.model.values import FP16_MAX, FP16_TINY, Array, type_name
-from epaudit.model.weights import Store
+from epaudit.model.weights import Store, pieces
 
 # com.microsoft operators, whose schemas onnx does not have.
 _CONTRIB = {
@@ -32,6 +33,25 @@ def halved(
     rewrite.scope(rewrite.build.model.graph, {}, {})
     graph.prune(rewrite.build.model.graph)
     return rewrite.build.model
+
+
+def clamped(model: ModelProto, store: Store) -> ModelProto:
+    """Still in float32, with the weights that float16 cannot hold as `halved` makes them."""
+    copy = editable(model)
+    nodes = list(graph.all_nodes(copy.graph))
+    settings = {
+        n for node in nodes for i, n in enumerate(node.input) if operators.is_setting(node, i)
+    }
+    for tensor in (each for scope in graph.all_graphs(copy.graph) for each in scope.initializer):
+        is_data = tensor.data_type == TensorProto.FLOAT and tensor.name not in settings
+        if is_data and any((_clamp(piece) != piece).any() for piece in pieces(tensor)):
+            tensor.CopyFrom(store.converted(tensor, tensor.name, "float32", _clamp))
+    return copy
+
+
+def original_name(name: str) -> str:
+    """Of a value that a converted node makes."""
+    return re.sub(r"^fp16~+\d+~", "", name)
 
 
 def is_added_cast(name: str) -> bool:
@@ -73,7 +93,7 @@ class _Halving:
             self.build.nodes.append(node)
             for position in outputs:
                 name = node.output[position]
-                twins[name] = node.output[position] = self.build.fresh()
+                twins[name] = node.output[position] = f"{self.build.fresh()}~{name}"
                 self.build.cast(twins[name], "float32", output=name)
         graph.set_nodes(scope, self.build.nodes)
         self.build.nodes = outer

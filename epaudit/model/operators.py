@@ -32,6 +32,15 @@ JUMPING = _names("""
 # After one of these, a single jump can shift or change everything that follows.
 COMPACTING = _names("NonZero NonMaxSuppression Unique Compress Loop Scan")
 
+# These give the positions of scores, as the output with this number, along this default axis.
+CHOOSING = {"TopK": (1, -1), "ArgMax": (0, 0), "ArgMin": (0, 0)}
+
+# These round and cancel inside, even where their inputs are exact.
+INEXACT = _names("""
+    Softmax LogSoftmax ReduceLogSumExp SoftmaxCrossEntropyLoss DFT STFT LayerNormalization
+    InstanceNormalization GroupNormalization MeanVarianceNormalization
+""")
+
 # These order rows by score.
 RANKING = _names("TopK NonMaxSuppression")
 
@@ -47,6 +56,9 @@ APPROXIMATED: dict[str, float | None] = {
         """)
     ),
 }
+
+# Of those, the ones that add a logarithm to their input, so that the error grows with it.
+OFFSET = _names("Softplus Mish")
 
 # Inputs that are settings rather than data, from this position on: never rounded or converted.
 _FIRST_SETTING = {

@@ -28,6 +28,14 @@ APPROXIMATION = 2.0**-23
 _NARROW_BITS = {"float16": 10, "bfloat16": 7}
 _FLOATS = {"float32", "float64", *_NARROW_BITS}
 _GAINS = 16
+# In fp16, a provider may work out Sigmoid as 1 - 1 / (1 + exp(-|x|)).
+_NARROW_APPROXIMATION = 2.0**-13
+# Adding this and taking it away again leaves a multiple of float16's smallest step.
+_SUBNORMAL = 0.75
+# Scaled by this, a value that was exact no longer is. Equal values still stay equal.
+_OFF_GRID = 1.2345679
+_LARGEST_OFFSET = 20.0  # beyond it, Softplus is taken as its input or as zero
+_KEEP_ORDER = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast"}
 
 
 def _splitter(bits: int) -> float:
@@ -41,59 +49,107 @@ class Bits(NamedTuple):
     other: int  # on other values that depend on the inputs
     constant: int  # on other constants that meet such values
     total: int = 24  # on the results of sums of products, where the sums themselves are narrow
+    underflows: bool = False  # small values lose their bits, as in float16
+
+
+class Step(NamedTuple):
+    """One way to round. Number 0 is to nearest; numbers 2n and 2n + 1 mirror each other."""
+
+    number: int
+    gain: float = 1.0
+    local: bool = False  # with underflow and coarse approximations, which only small values feel
+
+
+class Choice(NamedTuple):
+    """The scores among which an output holds positions."""
+
+    scores: str  # the name of an extra output of the rounded graph
+    axis: int
 
 
 @dataclass(frozen=True)
 class Rounded:
+    """A graph that rounds, and the names of the inputs that say how."""
+
     model: ModelProto
-    splitters: tuple[str, ...]  # the inputs that stand for the fields of Bits
+    settings: tuple[str, ...]
     gains: tuple[str, ...]
 
-    def controls(self, bits: Bits, draw: int, gain: float) -> Values:
-        """The extra inputs. Draw 0 rounds to nearest; draws 2n and 2n + 1 mirror each other."""
-        chooser = random.Random(draw // 2)
-        signs = [chooser.choice((-1, 1)) if draw > 1 else 1 for _ in self.gains]
-        settings = {
-            **dict(zip(self.splitters, map(_splitter, bits), strict=True)),
-            **{n: gain * sign * (-1) ** draw for n, sign in zip(self.gains, signs, strict=True)},
-        }
-        return {name: np.array(value, np.float32) for name, value in settings.items()}
+    def controls(self, bits: Bits, step: Step) -> Values:
+        """The extra inputs."""
+        chooser, is_coarse = random.Random(step.number // 2), step.local and bits.underflows
+        signs = [chooser.choice((-1, 1)) if step.number > 1 else 1 for _ in self.gains]
+        values = (
+            *map(_splitter, bits[:4]),
+            *((_NARROW_APPROXIMATION, _SUBNORMAL) if is_coarse else (APPROXIMATION, 0)),
+            *(step.gain * sign * (-1) ** step.number for sign in signs),
+        )
+        names = (*self.settings, *self.gains)
+        return {name: np.array(v, np.float32) for name, v in zip(names, values, strict=True)}
 
 
-def rounded(model: ModelProto, dtypes: Mapping[str, str], totals: bool) -> Rounded:
-    """`totals` adds the nodes that `Bits.total` needs."""
-    rewrite = _Rewrite(model, dtypes, totals)
+def choices(model: ModelProto) -> dict[str, Choice]:
+    """The outputs that are those of TopK, ArgMax or ArgMin, in the same order."""
+    made_by = {name: node for node in model.graph.node for name in node.output}
+    found = {}
+    for output in model.graph.output:
+        name = output.name
+        while name in made_by and made_by[name].op_type in _KEEP_ORDER:
+            name = made_by[name].input[0]
+        if (node := made_by.get(name)) and node.op_type in operators.CHOOSING:
+            position, default = operators.CHOOSING[node.op_type]
+            axis = graph.attribute(node, "axis")
+            if node.output[position] == name:
+                found[output.name] = Choice(f"scores~{name}", axis.i if axis else default)
+    return found
+
+
+def rounded(model: ModelProto, dtypes: Mapping[str, str], bits: Bits, off_grid: bool) -> Rounded:
+    """It serves all `Bits` with the same `total` and `underflows`.
+
+    `off_grid` is for inputs that are rounded already: they move all the same.
+    """
+    rewrite = _Rewrite(model, dtypes, bits, off_grid)
     rewrite.scope(rewrite.build.model.graph)
-    return Rounded(rewrite.build.model, rewrite.splitters, rewrite.gains)
+    return Rounded(rewrite.build.model, rewrite.settings, rewrite.gains)
 
 
 class _Rewrite:
-    def __init__(self, model: ModelProto, dtypes: Mapping[str, str], totals: bool) -> None:
+    def __init__(
+        self, model: ModelProto, dtypes: Mapping[str, str], bits: Bits, off_grid: bool
+    ) -> None:
         self.build = Builder(model, "rounded")
         main = self.build.model.graph
         self.varying = graph.dependents(main, graph.fed_names(main), through_shapes=False)
-        self.dtypes = dtypes
-        self.totals = totals
-        self.splitters = tuple(self.build.input() for _ in Bits._fields)
-        self.contraction, self.other, self.constant, self.total = self.splitters
+        self.dtypes, self.bits, self.off_grid = dtypes, bits, off_grid
+        self.scores = {choice.scores for choice in choices(model).values()}
+        self.settings = tuple(self.build.input() for _ in range(6))
+        self.contraction, self.other, self.constant, self.total = self.settings[:4]
+        self.approximation, self.subnormal = self.settings[4:]
         self.gains = tuple(self.build.input() for _ in range(_GAINS))
         self.turn = 0
 
     def scope(self, scope: GraphProto) -> None:
         outer, self.build.nodes = self.build.nodes, []
-        done: dict[tuple[str, bool], str] = {}
+        done: dict[tuple[str, bool, bool], str] = {}
         for node in scope.node:
             for inner in graph.subgraphs(node):
                 self.scope(inner)
             contraction = node.op_type in operators.CONTRACTIONS
             meets_values = not self.varying.isdisjoint(node.input)
+            has_floats = bool(node.input) and self._rounds(node, 0)
+            off_grid = node.op_type in operators.INEXACT or (
+                self.off_grid and node.op_type not in operators.JUMPING
+            )
             for position, name in enumerate(node.input):
                 if self._rounds(node, position) and (contraction or meets_values):
-                    if (name, contraction) not in done:
-                        done[name, contraction] = self._round(name, contraction)
-                    node.input[position] = done[name, contraction]
+                    key = name, contraction, off_grid and name in self.varying
+                    node.input[position] = done[key] = done.get(key) or self._round(*key)
             self.build.nodes.append(node)
-            if contraction and self.totals and self.dtypes.get(node.output[0]) == "float32":
+            for scores in self.scores.intersection(f"scores~{name}" for name in node.output):
+                if has_floats:
+                    scope.output.add(name=self.build.op("Identity", node.input[0], output=scores))
+            if contraction and self.bits.total < 24 and self._is_single(node.output[0]):
                 result, node.output[0] = node.output[0], self.build.fresh()
                 self.build.op(
                     "Add", node.output[0], self._error(node.output[0], self.total), output=result
@@ -102,6 +158,9 @@ class _Rewrite:
                 self._nudge(node)
         graph.set_nodes(scope, self.build.nodes)
         self.build.nodes = outer
+
+    def _is_single(self, name: str) -> bool:
+        return self.dtypes.get(name) == "float32"
 
     def _rounds(self, node: NodeProto, position: int) -> bool:
         return (
@@ -114,32 +173,41 @@ class _Rewrite:
         self.turn += 1
         return self.gains[self.turn % _GAINS]
 
-    def _round(self, name: str, contraction: bool) -> str:
+    def _round(self, name: str, contraction: bool, off_grid: bool) -> str:
         build, dtype = self.build, self.dtypes[name]
         varies = name in self.varying
         splitter = self.contraction if contraction else self.other if varies else self.constant
         if dtype in _NARROW_BITS and (contraction or varies):
             splitter = build.op("Max", splitter, build.scalar(_splitter(_NARROW_BITS[dtype])))
         single = name if dtype == "float32" else build.cast(name, "float32")
-        error = self._error(single, splitter)
+        error = self._error(single, splitter, off_grid)
         if dtype == "float64":
             return build.op("Add", name, build.cast(error, dtype))
         moved = build.op("Add", single, error)
         return moved if dtype == "float32" else build.cast(moved, dtype)
 
-    def _error(self, name: str, splitter: str) -> str:
+    def _error(self, name: str, splitter: str, off_grid: bool = False) -> str:
         build = self.build
         x = build.clip(name, _LARGEST_SPLIT)
+        gain = self._gain()
+        if off_grid:
+            x = build.op("Mul", x, build.scalar(_OFF_GRID))
+            gain = build.op("Div", gain, build.scalar(_OFF_GRID))
         scaled = build.op("Mul", x, splitter)
         nearest = build.op("Sub", scaled, build.op("Sub", scaled, x))
-        return build.op("Mul", build.op("Sub", nearest, x), self._gain())
+        if self.bits.underflows:
+            nearest = build.op("Sub", build.op("Add", nearest, self.subnormal), self.subnormal)
+        return build.op("Mul", build.op("Sub", nearest, x), gain)
 
     def _nudge(self, node: NodeProto) -> None:
         build, result = self.build, node.output[0]
-        if self.dtypes.get(result) != "float32" or result not in self.varying:
+        if not self._is_single(result) or result not in self.varying:
             return
         node.output[0] = exact = build.fresh()
-        step = build.op("Mul", self._gain(), build.scalar(APPROXIMATION))
+        step = build.op("Mul", self._gain(), self.approximation)
+        if node.op_type in operators.OFFSET:
+            size = build.op("Abs", build.clip(node.input[0], _LARGEST_OFFSET))
+            step = build.op("Mul", step, build.op("Max", size, build.scalar(1.0)))
         if (middle := operators.APPROXIMATED[node.op_type]) is not None:
             # Inwards by one step at either end of the range, and sideways by half of one.
             inwards = build.op("Mul", build.op("Abs", step), build.scalar(2.0 if middle else 1.0))

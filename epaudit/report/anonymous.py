@@ -20,6 +20,8 @@ _PLAIN_CAUSES = {
     "intermittent",
     "binding",
     "concurrency",
+    "outside",
+    "race",
 }
 _CAUSE_WORDS = {
     "range": "a value leaves the range of fp16",
@@ -36,6 +38,7 @@ def anonymous_audit(audit: Audit) -> Audit:
         inputs=tuple(inputs),
         results=tuple(map(_result, audit.results)),
         command="",
+        reference_varies=("withheld",) * len(audit.reference_varies),
         notes=("names, pictures and logs are withheld (--anonymize)",),
         warnings=(f"{withheld} about the inputs or outputs, withheld",) if withheld else (),
     )
@@ -51,10 +54,18 @@ def _result(result: TargetResult) -> TargetResult:
         )
         for i, o in enumerate(result.outputs)
     )
-    result = replace(result, outputs=outputs)
+    names = {old.name: new.name for old, new in zip(result.outputs, outputs, strict=True)}
+    answers = (replace(a, outputs=tuple(map(names.__getitem__, a.outputs))) for a in result.answers)
+    nodes = (replace(node, name=f"node{i}") for i, node in enumerate(result.node_errors, 1))
+    metrics = {f"metric{i}": value for i, value in enumerate(result.metrics.values())}
+    result = replace(
+        result, outputs=outputs, answers=tuple(answers), node_errors=tuple(nodes), metrics=metrics
+    )
     reason, faults = result.reason, result.faults and tuple(map(_fault, result.faults))
     if result.symptom == "error":  # of the other failures, the words are epaudit's own
         reason = "raised an error"
+    elif result.verdict is Verdict.DIVERGED and not any(o.verdict.fault for o in outputs):
+        reason = "a node is wrong on its own inputs. In the outputs, rounding hides that"
     elif result.worst and not result.verdict.clean and result.verdict is not Verdict.FAILED:
         reason = f"{result.worst.name}: {result.worst.reason}"
     return replace(

@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from epaudit.records import THRESHOLD, Audit, Culprit, OutputResult
+from epaudit.records import THRESHOLD, Audit, Culprit, OutputResult, TargetResult
 from epaudit.report import words
 
 WIDTH = 560
+TRACE_WIDTH, TRACE_HEIGHT = 820, 180
 _BOX_WIDTH, _BOX_HEIGHT, _GAP = 196, 40, 22
 
 
@@ -26,6 +27,13 @@ class Chart:
     marks: list[Mark]
     ticks: list[Mark]
     rules: list[Mark]
+
+
+@dataclass(frozen=True)
+class Trace:
+    dots: list[Mark]
+    line: str  # SVG points
+    ticks: list[Mark]
 
 
 @dataclass(frozen=True)
@@ -89,6 +97,37 @@ def histogram_chart(output: OutputResult) -> Chart | None:
         ticks,
         [Mark((limit - low) * step, "allowed", kind="limit")] if limit is not None else [],
     )
+
+
+def node_chart(result: TargetResult) -> Trace | None:
+    """The nodes from left to right, with their errors on a logarithmic scale."""
+    nodes = result.node_errors
+    errors = [error for node in nodes for error in (node.own, node.accumulated) if error]
+    if not errors:
+        return None
+    high = math.ceil(math.log10(max(errors)) + 0.01)
+    low = max(math.floor(math.log10(min(errors)) - 0.01), high - 10)
+
+    def place(number: int, error: float | None) -> tuple[float, float]:
+        power = high if error is None else math.log10(max(error, 10.0**low))
+        x = TRACE_WIDTH * (number + 0.5) / len(nodes)
+        return round(x, 1), round(TRACE_HEIGHT * (high - power) / (high - low), 1)
+
+    dots = [
+        Mark(
+            x,
+            f"{node.name} ({node.op}): its own error is {words.figure(node.own)}, and "
+            f"{words.figure(node.accumulated)} has built up",
+            y,
+            kind="diverged" if node.wrong else "plain",
+        )
+        for number, node in enumerate(nodes)
+        if node.own != 0
+        for x, y in [place(number, node.own)]
+    ]
+    line = " ".join("{},{}".format(*place(n, node.accumulated)) for n, node in enumerate(nodes))
+    ticks = [Mark(0, f"1e{power}", place(0, 10.0**power)[1]) for power in range(low, high + 1)]
+    return Trace(sorted(dots, key=lambda dot: dot.kind != "plain"), line, ticks)
 
 
 def culprit_drawing(culprit: Culprit) -> Drawing:

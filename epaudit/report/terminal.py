@@ -16,7 +16,7 @@ from epaudit.report.words import Line, Table, clipped, printable
 WIDTH = 100
 STYLES = {
     **dict.fromkeys(("identical", "noise"), "green"),
-    **dict.fromkeys(("unstable", "warning"), "yellow"),
+    **dict.fromkeys(("unstable", "warning", "changed"), "yellow"),
     **dict.fromkeys(("diverged", "failed"), "bold red"),
     "skipped": "dim",
 }

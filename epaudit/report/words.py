@@ -17,6 +17,7 @@ from epaudit.records import (
 from epaudit.text import shape_text, some_of
 
 _NAMED_NODES = 20
+_SAME_ANSWERS = 2
 _LATENCY_CHANGE = 1.3  # below this factor, a few timed runs cannot tell
 
 
@@ -199,8 +200,8 @@ def detail_lines(result: TargetResult) -> list[Line]:
     if result.verdict.clean and any(output.reordered for output in result.outputs):
         lines.append(Line("note", "near-tied rows are in another order"))
     wrong = sorted((o for o in result.outputs if not o.verdict.clean), key=badness, reverse=True)
-    if wrong and wrong[0].max_error is not None:
-        worst, top = wrong[0], wrong[0].top_k
+    if wrong and wrong[0].max_error is not None and not wrong[0].local:
+        worst, top = wrong[0], None if result.answers else wrong[0].top_k
         cosine = "" if worst.cosine is None else f"; cosine {worst.cosine:.4f}"
         agree = f"; top-1 agrees in {share_text(top.top1)} of rows" if top else ""
         lines.append(
@@ -212,7 +213,9 @@ def detail_lines(result: TargetResult) -> list[Line]:
         lines += [
             Line("pattern", f"{output.name}: " * (len(wrong) > 1) + p.summary)
             for p in output.patterns
+            if p.kind != "top-k" or not result.answers
         ]
+    lines += _meaning_lines(result)
     lines += _history_lines(result)
     faults = faults_of(result)
     for number, fault in enumerate(faults, 1):
@@ -237,6 +240,27 @@ def detail_lines(result: TargetResult) -> list[Line]:
     return lines + [Line("note", note) for note in result.notes]
 
 
+def _meaning_lines(result: TargetResult) -> Iterator[Line]:
+    """A changed answer is never left out."""
+    for number, answer in enumerate(sorted(result.answers, key=lambda each: not each.changed)):
+        if answer.changed or number < _SAME_ANSWERS:
+            name = f"{', '.join(answer.outputs)}: " * (len(result.answers) > 1)
+            yield Line("changed" if answer.changed else "answer", name + answer.summary)
+    if result.metrics:
+        figures = (f"{n} {'-' if v is None else f'{v:.6g}'}" for n, v in result.metrics.items())
+        yield Line("metric", ", ".join(figures))
+    if result.nodes_checked:
+        right = [node for node in result.node_errors if not node.wrong and node.own]
+        wrong = len(result.node_errors) - sum(not node.wrong for node in result.node_errors)
+        suspected = wrong or result.verdict.fault
+        text = f"{share_text(result.nodes_checked)} were checked on the target's own inputs"
+        text += f", and {wrong:,} {'is' if wrong == 1 else 'are'} wrong" if wrong else ""
+        text += "" if suspected else ", and are right"
+        if worst := max(right, key=lambda node: node.own or 0, default=None):
+            text += f"; the largest error of a right one is {figure(worst.own)} ({worst.op})"
+        yield Line("nodes", text)
+
+
 def faults_of(result: TargetResult) -> tuple[Fault, ...]:
     """At least one, which has the cause of harmless noise, or the only one that 0.1.0 saved."""
     only = Fault(
@@ -255,7 +279,11 @@ def _fault_lines(fault: Fault) -> Iterator[Line]:
         )
         if cause.onset:
             yield Line("begins", f"at {cause.onset}")
-    if culprit := fault.culprit:
+    if (culprit := fault.culprit) and culprit.magnify:
+        ops = {node.name: node.op for node in culprit.graph}
+        for name, factor in zip(culprit.nodes, culprit.magnify, strict=True):
+            yield Line("grows", f"{factor:,.0f} times in {name} ({ops[name]})")
+    elif culprit:
         yield Line("culprit", culprit_text(culprit))
         if culprit.arbiter:
             side = "unknown" if culprit.wrong_side == "unknown" else f"the {culprit.wrong_side}"

@@ -107,6 +107,9 @@ class Executor(Workspace):
                 calls, threads = run.workload.calls, run.workload.concurrency
                 again = replace(run.workload, calls=(*calls, *calls[:threads]))
                 run, seconds = make_calls(worker, replace(run, workload=again))
+                # Bound buffers are made anew for another shape, and a CUDA graph is captured.
+                if run.configuration.binding and calls[-threads:] != calls[:threads]:
+                    continue
                 times.append(seconds)
                 if sum(times) + seconds > _TIMED_SECONDS:
                     break

@@ -11,11 +11,10 @@ import msgspec
 from epaudit.errors import EpauditError
 from epaudit.files import replacing
 from epaudit.model.weights import Store
-from epaudit.records import Audit, Record, Rounding
-from epaudit.verdict.excess import Draw
+from epaudit.records import Audit, Record
 from epaudit.worker import serving, wire
 
-FORMAT = 2  # which added the session settings, binding and concurrency
+FORMAT = 2  # 1 has no session settings, and has summaries of envelopes, which are drawn anew
 SUFFIX = ".epaudit"
 MAX_BYTES = 64 << 30
 _DOCUMENT = "baseline.json"
@@ -29,7 +28,6 @@ class RecordedSample(Record, frozen=True, kw_only=True):
     inputs: str
     reference: str
     targets: dict[str, str]
-    envelopes: dict[Rounding, list[Draw]]
 
 
 class Baseline(Record, frozen=True, kw_only=True):
@@ -49,6 +47,7 @@ class Baseline(Record, frozen=True, kw_only=True):
     session: dict[str, str] = msgspec.field(default_factory=dict)
     binding: bool = False
     concurrency: int = 1
+    deep: bool = False
     generated: bool = False  # some of the inputs were
 
 

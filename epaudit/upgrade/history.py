@@ -84,5 +84,8 @@ def safety(results: Sequence[TargetResult], exit_code: int) -> tuple[int, str]:
         (skipped, "Not checked, as in the baseline: {}."),
     ]
     code = exit_code or (3 if lost else 0)
+    parts.append(
+        ([r for r in results if any(a.changed for a in r.answers)], "An answer changed on {}.")
+    )
     sentences = [words.format(names_of(some)) for some, words in parts if some]
     return code, " ".join(["Not safe:" if code else "Safe:", *sentences])

@@ -4,12 +4,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from epaudit import progress
 from epaudit.audit.external import EXTERNAL
 from epaudit.audit.pipeline import Audited
 from epaudit.audit.targets import Target
 from epaudit.options import Options
-from epaudit.records import Rounding, Verdict
+from epaudit.records import Verdict
 from epaudit.upgrade.baseline import FORMAT, Baseline, RecordedSample, write_baseline
 
 
@@ -21,11 +20,6 @@ def save_baseline(path: Path, audited: Audited, options: Options) -> None:
         for check, result in zip(audited.checks, audited.audit.results, strict=True)
         if check.target.cache not in ("user", "warm") and check.target.label != EXTERNAL
     }
-    runs = [check.judgement.run for check in checks.values()]
-    roundings: set[Rounding] = {
-        "fp32",
-        *(run.configuration.rounding for run in runs if run.outputs),
-    }
     answers = {
         label: (c.judgement.run.by_sample, c.judgement.by_sample) for label, c in checks.items()
     }
@@ -35,7 +29,6 @@ def save_baseline(path: Path, audited: Audited, options: Options) -> None:
         files[name] = file
         return name
 
-    progress.say("recording envelopes")
     samples = []
     for call, expected in zip(case.workload.samples, case.expected.outputs, strict=True):
         folder = f"samples/{call.sample}"
@@ -47,15 +40,12 @@ def save_baseline(path: Path, audited: Audited, options: Options) -> None:
             for position, (label, (outputs, scores)) in enumerate(answers.items())
             if call.sample in scores
         }
-        for rounding in roundings:
-            case.envelope.draws(call, rounding, 1)
         samples.append(
             RecordedSample(
                 label=case.labels[call.sample],
                 inputs=packed(f"{folder}/inputs.values", call.inputs[0]),
                 reference=reference,
                 targets=targets,
-                envelopes={each: case.envelope.drawn[call, each] for each in sorted(roundings)},
             )
         )
     baseline = Baseline(
@@ -68,6 +58,7 @@ def save_baseline(path: Path, audited: Audited, options: Options) -> None:
         provider_options=dict(options.options),
         session=dict(options.session),
         binding=bool(options.binding),
+        deep=bool(options.deep),
         concurrency=options.concurrency or 1,
         atol=dict(options.atol),
         rtol=dict(options.rtol),

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace as changed
 
 from epaudit.audit.checking import Check, start_checks
-from epaudit.audit.explaining import explained
+from epaudit.audit.explaining import explained, with_nodes_checked
 from epaudit.audit.pipeline import Audited
 from epaudit.audit.results import result_of
 from epaudit.audit.summary import summarise
@@ -62,9 +62,10 @@ def verify_baseline(
         model,
         reference,
         [*targets, today],
-        lambda: _case(reference, baseline, files, options, same_model),
+        lambda: _case(reference, baseline, files, options),
     )
     *checks, last = running
+    checks = with_nodes_checked(case, checks, options)
     checks += [] if last.judgement.verdict.clean else [last]
     drifts = {c.target.label: _drift(case, c, earlier(c.target), baseline, files) for c in checks}
 
@@ -105,19 +106,15 @@ def _case(
     baseline: Baseline,
     files: Mapping[str, Path],
     options: Options,
-    same_model: bool,
 ) -> Case:
     """Its right answers are the recorded ones."""
     calls = tuple(Call((files[sample.inputs],), n) for n, sample in enumerate(baseline.samples))
     answers = tuple(files[sample.reference] for sample in baseline.samples)
-    envelope = DrawnEnvelope(reference)
-    for call, sample in zip(calls, baseline.samples if same_model else (), strict=False):
-        envelope.drawn |= {(call, rounding): draws for rounding, draws in sample.envelopes.items()}
     return Case(
         reference,
         Run(reference.configuration, Workload(calls), answers),
         workload_of(calls, options),
-        envelope,
+        DrawnEnvelope(reference),
         Limits(options.atol, options.rtol),
         inputs=baseline.audit.inputs,
         labels=tuple(sample.label for sample in baseline.samples),
@@ -153,6 +150,7 @@ def _options(baseline: Baseline, given: Options) -> Options:
         options={**kept, **given.options},
         session={**baseline.session, **given.session},
         binding=baseline.binding if given.binding is None else given.binding,
+        deep=baseline.deep if given.deep is None else given.deep,
         concurrency=given.concurrency or baseline.concurrency,
         atol={**baseline.atol, **given.atol},
         rtol={**baseline.rtol, **given.rtol},
@@ -246,6 +244,7 @@ def _with_history(
 
 def _with_upgrade(audit: Audit, recorded: Audit, reference: Verdict) -> Audit:
     code, words = safety(audit.results, audit.exit_code)
+    words += " The reference does not repeat itself." * bool(audit.reference_varies)
     changes = differences(audit_facts(recorded), audit_facts(audit))
     if audit.model.sha256 != recorded.model.sha256:
         model = Difference(

@@ -4,18 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from epaudit.records import Record
 from epaudit.verdict import margins
 from epaudit.verdict.spread import Spread
-
-
-class Draw(Record, frozen=True, kw_only=True):
-    """How far each output moved in one run of the rounded graph."""
-
-    gain: float
-    outputs: dict[str, Spread]
 
 
 class Moved(NamedTuple):
@@ -51,7 +41,6 @@ def continuous_excess(error: Spread, moves: Sequence[Moved], floor: Floor) -> Ex
     ratios = {
         "norm": _ratio(error.l2, l2),
         "peak": _ratio(error.peak, peak),
-        "lane": _lane_ratio(error, moves, floor.relative, l2),
         "count": _rank_ratio(error, moves, least_peak),
         "outsized": _ratio(error.outsized, outsized),
     }
@@ -59,34 +48,13 @@ def continuous_excess(error: Spread, moves: Sequence[Moved], floor: Floor) -> Ex
     return Excess(max(ratios.values()), (over or ["norm"])[0], peak * error.scale, l2 * error.scale)
 
 
-def discrete_excess(error: Spread, moves: Sequence[Moved], by_position: bool = False) -> Excess:
-    """Nothing may differ unless the rounded runs moved too, and then not in many more places.
-
-    `by_position` also asks that they moved in the same places.
-    """
+def discrete_excess(error: Spread, moves: Sequence[Moved]) -> Excess:
+    """Nothing may differ unless the rounded runs moved too, and then not in many more places."""
     moves = [move for move in moves if move.spread.size == error.size and move.spread.differing]
     count = max((max(1, spread.differing / gain) for spread, gain in moves), default=0)
     peak = max((spread.peak for spread, _ in moves), default=0)
     ratio = max(_ratio(error.differing, count), _ratio(error.peak, peak))
-    places = [np.frombuffer(s.positions, "<i8") for s in (error, *(move.spread for move in moves))]
-    is_mapped = by_position and moves and all(some.size for some in places)
-    if is_mapped and not np.isin(places[0], np.concatenate(places[1:])).all():
-        return Excess(math.inf, "position", 0, 0)
     return Excess(ratio, "norm", peak, math.sqrt(count))
-
-
-def _lane_ratio(error: Spread, moves: Sequence[Moved], relative: float, l2: float) -> float:
-    largest = 0.0
-    for axis, (errors, references) in enumerate(error.lane_norms()):
-        least = margins.LANE_FLOOR * l2 / math.sqrt(errors.size)
-        allowed = np.maximum(relative * references, least)
-        for spread, gain in moves:
-            for moved, _ in spread.lane_norms()[axis : axis + 1]:
-                if moved.shape == allowed.shape:
-                    allowed = np.maximum(allowed, moved / gain)
-        if least:
-            largest = max(largest, float((errors / allowed).max()))
-    return largest
 
 
 def _rank_ratio(error: Spread, moves: Sequence[Moved], least: float) -> float:

@@ -11,8 +11,9 @@ from epaudit import progress
 from epaudit.core.run import Failure, Run
 from epaudit.core.stored import read_values
 from epaudit.records import OutputResult, Symptom, Verdict, badness
+from epaudit.verdict.draws import Envelope
 from epaudit.verdict.limits import NO_LIMITS, Limits
-from epaudit.verdict.output import Envelope, judge_outputs
+from epaudit.verdict.output import judge_outputs
 
 
 class Score(NamedTuple):
@@ -20,6 +21,7 @@ class Score(NamedTuple):
 
     verdict: Verdict
     error: float | None  # that of its worst output
+    excess: float = 0.0  # the largest that is finite
 
 
 @dataclass(frozen=True)
@@ -98,8 +100,12 @@ def judge(
     limits: Limits = NO_LIMITS,
     *,
     partial: bool = False,
+    quick: bool = False,
 ) -> Judgement:
-    """One call's values are in memory at a time. With `partial`, outputs may be left out."""
+    """One call's values are in memory at a time. With `partial`, outputs may be left out.
+
+    `quick` is as `judge_outputs` takes it.
+    """
     expected, rounding = reference.by_sample, target.configuration.rounding
     worst: dict[str, tuple[OutputResult, int]] = {}
     scores: dict[Path, Score] = {}
@@ -110,9 +116,10 @@ def judge(
             continue
         got = read_values(file)
         right = read_values(expected[call.sample], set(got) if partial else None)
-        results = judge_outputs(right, got, envelope, call, rounding, limits)
+        results = judge_outputs(right, got, envelope, call, rounding, limits, quick)
         furthest = max(results, key=badness)
-        scores[file] = Score(furthest.verdict, furthest.relative_error)
+        excess = max(result.excess or 0 for result in results)
+        scores[file] = Score(furthest.verdict, furthest.relative_error, excess)
         for result in results:
             if result.name not in worst or badness(result) > badness(worst[result.name][0]):
                 worst[result.name] = replace(result, sample=call.sample), position

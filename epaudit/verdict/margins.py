@@ -1,8 +1,12 @@
 """The constants that a verdict depends on. scripts/calibrate.py measures their effect."""
 
 from epaudit.model.rounding import Bits
+from epaudit.model.rounding import Step as Step
 from epaudit.records import THRESHOLD as THRESHOLD
 from epaudit.records import Rounding
+
+# Draws go on while the excess is above this, so that a clean figure is no accident of few draws.
+SETTLED = 3.0
 
 # Explained by rounding or not, a relative L2 error above this is too large to vouch for.
 UNSTABLE = 0.05
@@ -13,8 +17,8 @@ UNSTABLE = 0.05
 BITS: dict[Rounding, Bits] = {
     "fp32": Bits(20, 20, 24),
     "tf32": Bits(11, 20, 24),
-    "fp16": Bits(11, 11, 11),
-    "fp16 sums": Bits(11, 11, 11, total=8),
+    "fp16": Bits(11, 11, 11, underflows=True),
+    "fp16 sums": Bits(11, 11, 11, total=8, underflows=True),
     "bf16": Bits(8, 8, 8),
 }
 
@@ -24,10 +28,13 @@ OUTPUT_BITS = {"float16": 11, "bfloat16": 8}
 # Without an envelope, this many roundings at the target's precision stand in for it.
 FALLBACK_ROUNDINGS_FP32, FALLBACK_ROUNDINGS = 16, 4
 
-# A column or channel is judged apart once it has this many values, so that an error in class ids
-# cannot hide behind box coordinates. It is never held to less than this share of the average one.
-LANE_VALUES = 4
-LANE_FLOOR = 1 / 16
+# A single value may be this many times further off than its part's largest movement suggests.
+PART_SLACK = 2.0
+# The allowance of a part in which n values move is widened by (PART_CHANCE * parts) ** (1 / 2n).
+PART_CHANCE = 16
+# Where fewer than this move, the draws say nothing of rounding inside an operator. Such a part may
+# be off by this share of the output's largest value.
+PART_MOVING, PART_STILL = 3, 2.0**-23
 
 # Values from here on that stand this many octaves above all the others are masks, not data. They
 # are compared one by one, so that they do not widen what the others are allowed.
@@ -38,17 +45,19 @@ OUTSIZED_GAP = 4
 # number is held against the envelope's too.
 RANK_VALUES = 16
 
-# The runs of the rounded graph, as (draw, gain), in the order in which they are taken. More are
-# only taken while an output is about to be called a fault. Where outputs can jump, larger
-# roundings in both directions look for the near-ties; their effect is scaled back by the gain.
-SMOOTH_DRAWS = tuple((draw, 1.0) for draw in range(0, 12, 2))
-JUMPING_DRAWS = ((0, 1.0), (1, 1.0), *((draw, 4.0) for draw in range(10)))
+# The runs of the rounded graph, in the order in which they are taken. Where outputs can jump,
+# larger roundings in both directions look for the near-ties; their effect is scaled back by the
+# gain.
+SMOOTH_DRAWS = tuple(Step(draw) for draw in range(0, 12, 2))
+JUMPING_DRAWS = (Step(0), Step(1), *(Step(draw, 4.0) for draw in range(10)))
 
-# Then much larger ones, which only map where the near-ties are. Where no jump feeds another, an
-# integer may differ at those places alone.
+# These only count for single parts. They find the values that lie just behind a kink, such as a
+# Relu's, and those that fp16 holds with fewer bits.
+LOCAL_DRAWS = tuple(Step(draw, THRESHOLD, local=True) for draw in range(10, 18))
+
+# Then much larger ones, which only map where the near-ties of integers are.
 MAPPING_GAIN = 4 * THRESHOLD
-MAPPING_DRAWS = tuple((draw, MAPPING_GAIN) for draw in range(10, 16))
-MAPPED_POSITIONS = 1 << 16
+MAPPING_DRAWS = tuple(Step(draw, MAPPING_GAIN, local=True) for draw in range(18, 24))
 
 # Past this excess, more draws cannot change the verdict on a smooth output, provided that error
 # and envelope are each spread over this many values. If not, it takes the square of it.

@@ -23,6 +23,7 @@ def find_patterns(expected: Array, got: Array, result: OutputResult) -> tuple[Pa
         return ()
     if expected.size != got.size or expected.size < 2:
         return ()
+    whole_expected = expected
     if expected.shape == got.shape:
         window = _window(expected.shape, result.worst_index)
         partial = expected[window].size < expected.size
@@ -36,6 +37,9 @@ def find_patterns(expected: Array, got: Array, result: OutputResult) -> tuple[Pa
         error = np.abs(b - a)
         tolerance = (result.allowed_max or 0.0) if is_continuous(expected) else 0.0
         wrong = error > (tolerance if tolerance < error.max() else error.max() / 8)
+        if (local := result.local) and is_continuous(expected):  # larger values have larger errors
+            share = local.error / max(abs(float(whole_expected[local.index])), local.error)
+            wrong = (error > local.allowed) & (error > share / 8 * np.abs(a))
         if result.symptom == "nonfinite":
             return tuple(_confined(np.isfinite(expected) != np.isfinite(got), partial))
         size = _norm(error)
@@ -123,22 +127,25 @@ def _shift(a: Array, b: Array) -> Iterator[Pattern]:
     last = a.ndim - 1
     planes = [(last - 1, last), (last - 2, last - 1), (last,)]
     for axes in (p for p in planes if p[0] >= 0 and all(a.shape[x] >= _FEWEST for x in p)):
-        for offset in _likely_offsets(a, b, axes):
-            here, there = [slice(None)] * a.ndim, [slice(None)] * a.ndim
-            for axis, step in zip(axes, offset, strict=True):
-                size = a.shape[axis]
-                here[axis] = slice(max(step, 0), size + min(step, 0))
-                there[axis] = slice(max(-step, 0), size - max(step, 0))
-            moved, source = b[tuple(here)], a[tuple(there)]
-            unexplained = _norm(moved - source)
-            # Against the overlap's own contrast too: two empty backgrounds match at any offset.
-            if unexplained < 2 * _LEFT_OVER * min(
-                _norm(moved - a[tuple(here)]), _norm(source - source.mean())
-            ):
-                words = f"the output is the reference shifted by {offset} along axes {axes}"
-                yield Pattern(
-                    kind="shift", summary=words.replace(",)", ")"), offset=offset, axes=axes
-                )
+        fits = {offset: _misfit(a, b, axes, offset) for offset in _likely_offsets(a, b, axes)}
+        # Lines of text match nearly as well one pixel along, so only the best fit is exact.
+        offset = min(fits, key=lambda each: round(fits[each], 4), default=())
+        if offset and fits[offset] < 2 * _LEFT_OVER:
+            words = f"the output is the reference shifted by {offset} along axes {axes}"
+            yield Pattern(kind="shift", summary=words.replace(",)", ")"), offset=offset, axes=axes)
+
+
+def _misfit(a: Array, b: Array, axes: tuple[int, ...], offset: tuple[int, ...]) -> float:
+    """The share of the error that a shift leaves unexplained."""
+    here, there = [slice(None)] * a.ndim, [slice(None)] * a.ndim
+    for axis, step in zip(axes, offset, strict=True):
+        size = a.shape[axis]
+        here[axis] = slice(max(step, 0), size + min(step, 0))
+        there[axis] = slice(max(-step, 0), size - max(step, 0))
+    moved, source = b[tuple(here)], a[tuple(there)]
+    # Against the overlap's own contrast too: two empty backgrounds match at any offset.
+    error = min(_norm(moved - a[tuple(here)]), _norm(source - source.mean()))
+    return _norm(moved - source) / error if error else math.inf
 
 
 def _likely_offsets(a: Array, b: Array, axes: tuple[int, ...]) -> list[tuple[int, ...]]:

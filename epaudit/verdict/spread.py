@@ -6,13 +6,12 @@ Arrays are read a block at a time, so that judging needs no float64 copy of a la
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import field
 
 from epaudit.model.values import Array, Value, is_float, name_of
-from epaudit.records import Record
 from epaudit.text import shape_text
 from epaudit.verdict import margins
 
@@ -26,7 +25,8 @@ class Flat(NamedTuple):
     layout: str  # equal for two values that can be compared element by element
 
 
-class Spread(Record, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class Spread:
     """Lengths are in units of `scale`, which keeps the squares of large float64 values finite."""
 
     comparable: bool = True  # the layouts and types agree
@@ -43,8 +43,6 @@ class Spread(Record, frozen=True, kw_only=True):
     cosine: float | None = None
     outsized: float = 0.0  # the largest relative error among values that are left out of the rest
     counts: dict[int, int] = field(default_factory=dict)  # of errors, by the exponent below them
-    positions: bytes = b""  # int64, of the stepwise values that differ, unless they are too many
-    lanes: tuple[bytes, ...] = ()  # for each lane axis: float32 L2 norms of error and reference
 
     @property
     def relative(self) -> float | None:
@@ -56,9 +54,6 @@ class Spread(Record, frozen=True, kw_only=True):
         if not self.l2:
             return self.outsized
         return self.l2 / self.reference_l2 if self.reference_l2 else None
-
-    def lane_norms(self) -> list[Array]:
-        return [np.frombuffer(data, np.float32).reshape(2, -1).astype(float) for data in self.lanes]
 
 
 def flatten(value: Value) -> Flat:
@@ -104,16 +99,9 @@ def measure(expected: Flat, got: Flat) -> Spread:
         return _Sums(reference).of(reference, target)
 
 
-def lane_axes(shape: tuple[int, ...]) -> list[int]:
-    """Columns and channels."""
-    axes = {len(shape) - 1, 1} if len(shape) > 1 else set()
-    size = math.prod(shape)
-    return sorted(a for a in axes if shape[a] > 1 and size >= shape[a] * margins.LANE_VALUES)
-
-
-def _blocks(array: Array, step: int = _BLOCK) -> Iterator[Array]:
+def _blocks(array: Array) -> Iterator[Array]:
     flat = array.reshape(-1)
-    return (flat[start : start + step] for start in range(0, flat.size, step))
+    return (flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK))
 
 
 def _exponents(magnitudes: Array) -> Array:
@@ -160,28 +148,18 @@ class _Sums:
         self.scale = 2.0 ** math.floor(math.log2(min(largest, self.cut))) if extreme else 1.0
         self.nonfinite = self.differing = self.first_nonfinite = 0
         self.outsized = 0.0
-        self.positions: list[bytes] = []
 
     def of(self, reference: Array, target: Array) -> Spread:
-        shape, axes = reference.shape, lane_axes(reference.shape)
-        lanes = [np.zeros((2, shape[axis])) for axis in axes]
         counts, squares = np.zeros(_BINS, np.int64), np.zeros(4)
         peak, worst, reference_peak, start = 0.0, 0, 0.0, 0
-        row = shape[-1] if axes else 1
-        step = max(1, _BLOCK // row) * row
-        for first, second in zip(_blocks(reference, step), _blocks(target, step), strict=True):
+        for first, second in zip(_blocks(reference), _blocks(target), strict=True):
             a, b, error = self._errors(first, second, start)
             if (largest := float(error[position := int(error.argmax())])) > peak:
                 peak, worst = largest, start + position
             reference_peak = max(reference_peak, float(a.max()), -float(a.min()))
             squares += [np.einsum("i,i", x, y) for x, y in ((error, error), (a, a), (b, b), (a, b))]
             counts += _exponents(error)
-            if not self.continuous and self.differing <= margins.MAPPED_POSITIONS:
-                self.positions.append((start + np.flatnonzero(error)).astype("<i8").tobytes())
-            for axis, sums in zip(axes, lanes, strict=True):
-                for total, values in zip(sums, (error, a), strict=True):
-                    total += _lane_squares(values.reshape(-1, row), shape, axis, start // row)
-            start += step
+            start += _BLOCK
         l2, reference_l2, target_l2 = map(math.sqrt, squares[:3])
         has_angle = self.continuous and 0 < reference_l2 * target_l2 < math.inf
         return Spread(
@@ -198,10 +176,6 @@ class _Sums:
             cosine=float(squares[3] / (reference_l2 * target_l2)) if has_angle else None,
             outsized=min(self.outsized, 1e300),
             counts={int(i) + LOWEST: int(counts[i]) for i in np.flatnonzero(counts) if i},
-            positions=b"".join(self.positions)
-            if self.differing <= margins.MAPPED_POSITIONS
-            else b"",
-            lanes=tuple(np.sqrt(sums).astype(np.float32).tobytes() for sums in lanes),
         )
 
     def _errors(self, first: Array, second: Array, start: int) -> tuple[Array, Array, Array]:
@@ -228,10 +202,3 @@ class _Sums:
         if self.scale != 1:
             a, b = a / self.scale, b / self.scale
         return a, b, np.abs(b - a)
-
-
-def _lane_squares(rows: Array, shape: tuple[int, ...], axis: int, first_row: int) -> Array:
-    if axis == len(shape) - 1:
-        return np.asarray(np.einsum("ij,ij->j", rows, rows))
-    lane = (first_row + np.arange(len(rows))) // math.prod(shape[axis + 1 : -1]) % shape[axis]
-    return np.bincount(lane, np.einsum("ij,ij->i", rows, rows), shape[axis])

@@ -1,7 +1,6 @@
 """Puts detections back in order where only their near-tied scores swapped them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,7 +10,11 @@ from epaudit.verdict import margins
 from epaudit.verdict.spread import is_continuous
 
 _MAX_ROWS = 20_000
+_MAX_SCORE_COLUMNS = 128
 _ROWS_TO_BE_SURE = 6  # without a ranking operator, fewer could be sorted by chance
+_FURTHEST = 256  # places that a row is looked for from its own, which keeps the time linear
+
+Table = tuple[Array, Array]  # the reference's and the target's, as [items, rows, columns]
 
 
 def tie_unit(rounding: Rounding) -> float:
@@ -19,80 +22,94 @@ def tie_unit(rounding: Rounding) -> float:
     return margins.THRESHOLD * 2.0 ** -margins.BITS[rounding].other
 
 
-def untangle(expected: Values, got: Values, unit: float, ranks: bool) -> tuple[Values, int]:
-    """`got` with such rows put back, and their number.
+def untangle(expected: Values, got: Values, unit: float, ranks: bool) -> Values:
+    """`got` with such rows put back. An output in which none moved is the same object.
 
     `unit` is the relative distance at which scores are tied; `ranks` says that the graph sorts.
     """
-    groups: dict[tuple[int, ...], list[tuple[str, Array, Array]]] = defaultdict(list)
+    groups: dict[tuple[int, ...], dict[str, Table]] = defaultdict(dict)
     for name, first in expected.items():
         second = got.get(name)
         if not (isinstance(first, np.ndarray) and isinstance(second, np.ndarray)):
             continue
         if first.shape == second.shape and first.size and first.dtype.kind in "fiub":
             for depth in range(1, min(first.ndim, 2) + 1):
-                if first.ndim - depth <= 1 or ranks:
-                    groups[first.shape[:depth]].append((name, first, second))
-    result, moved = dict(got), 0
+                if (first.ndim - depth <= 1 or ranks) and second.dtype.kind in "fiub":
+                    groups[first.shape[:depth]][name] = first, second
+    result = dict(got)
     for lead, members in groups.items():
+        shape = (lead[0] if lead[1:] else 1, lead[-1], -1)
+        tables = {
+            name: (first.reshape(shape), second.reshape(shape))
+            for name, (first, second) in members.items()
+            if result[name] is second  # or it was put in order along another axis
+        }
         if not (2 if ranks else _ROWS_TO_BE_SURE) <= lead[-1] <= _MAX_ROWS:
             continue
-        members = [member for member in members if result[member[0]] is member[2]]
-        if not members:  # they were put in order along another axis
-            continue
-        tables = [(_rows(first, lead), _rows(second, lead)) for _, first, second in members]
-        orders = [
-            _order([(a[i], b[i]) for a, b in tables], unit, ranks) for i in range(_items(lead))
-        ]
-        if changed := sum(int((order != np.arange(lead[-1])).sum()) for order in orders):
-            moved += changed
-            for (name, _, second), (_, rows) in zip(members, tables, strict=True):
-                ordered = [item[order] for item, order in zip(rows, orders, strict=True)]
-                result[name] = np.stack(ordered).reshape(second.shape)
-    return result, moved
+        with np.errstate(all="ignore"):
+            order = _order(list(tables.values()), unit, ranks)
+        if order is not None:
+            for name, (_, rows) in tables.items():
+                ordered = np.take_along_axis(rows, order[..., None], 1)
+                result[name] = ordered.reshape(members[name][0].shape)
+    return result
 
 
-def _items(lead: tuple[int, ...]) -> int:
-    return lead[0] if len(lead) == 2 else 1
-
-
-def _rows(array: Array, lead: tuple[int, ...]) -> Array:
-    return array.reshape(_items(lead), lead[-1], -1)
-
-
-def _scores(tables: list[tuple[Array, Array]], ranks: bool) -> Iterator[tuple[Array, Array]]:
-    """Columns that are sorted as scores are."""
+def _scores(tables: list[Table], ranks: bool) -> Table | None:
+    """Of the columns that are sorted as scores are, the one with the most distinct values."""
+    best, most = None, 0
     for first, second in tables:
-        if is_continuous(first) and first.shape[1] <= 128:
-            ordered = (first[1:] <= first[:-1]).all(0) | (ranks & (first[1:] >= first[:-1]).all(0))
-            for column in np.flatnonzero(ordered):
-                scores = first[:, column].astype(np.float64)
-                distinct = np.unique(scores).size
-                is_chance = scores[0] <= 1 and scores[-1] >= 0 and 2 * distinct > scores.size
-                if (ranks and distinct > 1) or is_chance:
-                    yield scores, second[:, column].astype(np.float64)
+        if not is_continuous(first) or first.shape[2] > _MAX_SCORE_COLUMNS:
+            continue
+        later, earlier = first[:, 1:], first[:, :-1]
+        ordered = (later <= earlier).all((0, 1)) | (ranks and (later >= earlier).all((0, 1)))
+        for column in np.flatnonzero(ordered):
+            scores = first[..., column]
+            steps = int(np.count_nonzero(later[..., column] != earlier[..., column]))
+            is_chance = 0 <= scores.min() <= scores.max() <= 1 and 2 * (steps + 1) > scores.size
+            if steps > most and (ranks or is_chance):
+                best, most = (scores, second[..., column]), steps
+    return best
 
 
-def _order(tables: list[tuple[Array, Array]], unit: float, ranks: bool) -> Array:
-    rows = len(tables[0][0]) if tables else 0
-    order = np.arange(rows)
-    # A class id can be sorted too. The score is the column with the most distinct values.
-    found = max(_scores(tables, ranks), key=lambda pair: np.unique(pair[0]).size, default=None)
-    if found is None:
-        return order
-    scores, theirs = found
+def _order(tables: list[Table], unit: float, ranks: bool) -> Array | None:
+    """For each item, which of the target's rows stands for each of the reference's."""
+    if (found := _scores(tables, ranks)) is None:
+        return None
+    scores, theirs = (side.astype(np.float64) for side in found)
+    items, rows = scores.shape
     # Sorted scores are the same in any order of rows, so their own error shows what a tie is.
     # That error is judged like any other.
-    reach = unit * np.abs(scores) + 2 * np.abs(np.sort(theirs) - np.sort(scores)).max()
-    first, second = (np.hstack([t[side].astype(np.float64) for t in tables]) for side in (0, 1))
+    reach = unit * np.abs(scores) + 2 * np.abs(np.sort(theirs) - np.sort(scores)).max(1)[:, None]
+    first, second = (
+        np.concatenate([table[side] for table in tables], 2, dtype=np.float64).reshape(
+            items * rows, -1
+        )
+        for side in (0, 1)
+    )
     sizes = np.abs(first).max(0) + np.finfo(np.float64).tiny
-    first, second = first / sizes, second / sizes
-    own = np.abs(first - second).max(1)
-    free = own > unit
-    for row in np.flatnonzero(free):
-        near = np.flatnonzero(free & (np.abs(scores - scores[row]) <= reach[row]))
-        if not near.size:
-            return np.arange(rows)
-        order[row] = near[np.abs(second[near] - first[row]).max(1).argmin()]
-        free[order[row]] = False
-    return order
+
+    def apart(ours: Array, others: Array) -> Array:
+        return np.asarray((np.abs(first[ours] - second[others]) / sizes).max(1))
+
+    order = np.arange(items * rows)
+    scores, reach, least = scores.ravel(), reach.ravel(), apart(order, order)
+    free = least > unit
+    for direction in (-1, 1):
+        ours = np.flatnonzero(free)
+        for step in range(direction, direction * min(rows, _FURTHEST), direction):
+            ours = ours[(ours % rows + step >= 0) & (ours % rows + step < rows)]
+            ours = ours[np.abs(scores[ours + step] - scores[ours]) <= reach[ours]]
+            asked = ours[free[ours + step]]
+            better = (gaps := apart(asked, asked + step)) < least[asked]
+            order[asked[better]], least[asked[better]] = asked[better] + step, gaps[better]
+            if not ours.size:
+                break
+    if (order == np.arange(order.size)).all():
+        return None
+    # A row that several claim goes to the closest. The others take what is left, in order.
+    closest = np.argsort(least, kind="stable")
+    taken, winners = np.unique(order[closest], return_index=True)
+    every = np.arange(order.size)
+    order[np.delete(every, closest[winners])] = np.delete(every, taken)
+    return None if (order == every).all() else order.reshape(items, rows) % rows

@@ -19,13 +19,17 @@ GONE, SHOWS = 40, 41  # the child's exit codes, which no accident gives
 CRASHES = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE, -signal.SIGILL, -7}  # 7 is SIGBUS
 
 
-def is_wrong(name: str, got: Any, expected: Any, limit: dict[str, float]) -> bool:
+def is_wrong(name: str, got: Any, expected: Any, limit: dict[str, Any]) -> bool:
     """Compares one output, and prints its figures."""
     import numpy as np
 
     if got.shape != expected.shape or got.dtype != expected.dtype:
         print(f"{name}: got {got.dtype} {got.shape}, expected {expected.dtype} {expected.shape}")
         return True
+    if "at" in limit:  # one value that is wrong for its own size
+        value, right = got[tuple(limit["at"])], expected[tuple(limit["at"])]
+        print(f"{name}{limit['at']}: got {value}, expected {right} (limit {limit['max']:.3g})")
+        return not (abs(value - right) <= limit["max"] if got.dtype.kind == "f" else value == right)
     differs = (got != expected) & ((got == got) | (expected == expected))
     if got.dtype.kind != "f":
         print(f"{name}: {differs.sum()} of {got.size} values differ")

@@ -42,7 +42,17 @@ class Cuts:
         workload = replace(
             whole.workload, calls=tuple(map(calls.__getitem__, whole.workload.calls))
         )
-        return Case.of(reference, workload, whole.limits.for_cut(cutter.outputs))
+        limits = whole.limits.for_cut(cutter.outputs)
+        return Case.of(reference, workload, limits, whole.envelope.off_grid)
+
+    def cut(
+        self, chosen: Collection[int], outputs: Iterable[str], fed: Path | None = None
+    ) -> tuple[Reference, Call]:
+        """For a case of one sample: these nodes, fed the model's inputs and the values in `fed`."""
+        ((call, known),) = self._known.items()
+        files = known | (dict.fromkeys(wire.manifest(fed), fed) if fed else {})
+        reference, calls = self._cut(chosen, list(outputs), {call: files})
+        return reference, calls[call]
 
     def spoils(self, chosen: Collection[int], seen: Judgement, verdict: Verdict) -> bool:
         """Whether the target's values from a cut make the model's outputs this bad, or worse."""

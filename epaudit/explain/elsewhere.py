@@ -1,0 +1,52 @@
+"""Explains outputs that were made elsewhere. Nothing can run there, so suspects are ruled out."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from epaudit.case.case import Case
+from epaudit.core.run import RunFailed
+from epaudit.explain.arbiter import Arbiter
+from epaudit.explain.ranges import first_overflow
+from epaudit.explain.triggers import Shown
+from epaudit.records import Cause, Precision
+from epaudit.verdict.judge import Judgement
+
+_COARSER: dict[Precision, tuple[Precision, ...]] = {"fp32": ("tf32", "fp16"), "tf32": ("fp16",)}
+
+
+def cause_elsewhere(case: Case, fault: Judgement, arbiter: Arbiter) -> Cause:
+    """Its kind is `outside` only when fp16 is not the reason, and the reference is shown right."""
+    run = fault.run
+    for precision in _COARSER.get(run.configuration.precision, ()):
+        coarser = replace(run, configuration=replace(run.configuration, precision=precision))
+        if not case.judge(coarser, partial=True).verdict.fault:
+            fix = f"if they were made at that, give --outputs-precision {precision}"
+            return Cause(
+                kind="precision", summary=f"rounding at {precision} explains them", fix=fix
+            )
+    with suppress(RunFailed):
+        if cause := _of_fp16(case, fault):
+            return cause
+    ruling = arbiter.rule(Shown(case, fault), partial=True)
+    if ruling.side == "reference":
+        return Cause(kind="reference", summary="onnx.reference agrees with them", fix="")
+    # The evaluator's own message, in brackets, may quote the model.
+    kind, words = "outside" if ruling.side == "target" else "unknown", ruling.words.split(" (")[0]
+    summary = f"fp16 does not explain them, and {words or 'the reference cannot be checked'}"
+    return Cause(kind=kind, summary=summary, fix="")
+
+
+def _of_fp16(case: Case, fault: Judgement) -> Cause | None:
+    if case.reference.proto is None or fault.symptom in ("shape", "dtype"):
+        return None
+    halved = replace(case.reference.configuration, precision="fp16", is_reference=False)
+    ours = case.on(case.workload.samples).check(halved)
+    theirs = replace(fault.run, configuration=ours.run.configuration)
+    stray = first_overflow(case)
+    is_wrong, in_fp16 = not (ours.failure or ours.verdict.clean), replace(case, expected=ours.run)
+    if is_wrong and not in_fp16.judge(theirs, partial=True).verdict.fault:
+        summary = f"the model gives the same in fp16{f': {stray}' if stray else ''}"
+        return Cause(kind="range", summary=summary, fix="", tensor=stray.name if stray else None)
+    if stray and fault.symptom == "nonfinite":  # which the CPU provider may hide
+        return Cause(kind="range", summary=f"fp16 may be the reason: {stray}", fix="")
+    return None

@@ -1,0 +1,145 @@
+"""Takes rounded runs for one output until they explain its error, or cannot."""
+
+import math
+from typing import Literal
+
+from epaudit.core.run import Call
+from epaudit.model.rounding import APPROXIMATION, Step
+from epaudit.model.values import FP16_TINY, name_of
+from epaudit.records import Rounding
+from epaudit.verdict import margins
+from epaudit.verdict.draws import Envelope
+from epaudit.verdict.excess import Excess, Floor, Moved, continuous_excess, discrete_excess
+from epaudit.verdict.integers import NearTies
+from epaudit.verdict.parts import Local, Parts
+from epaudit.verdict.spread import Flat, Spread, measure
+
+SMALLEST_NORMAL = 2.0**-126  # of float32. Many kernels flush what lies below it to zero.
+
+
+class Evidence:
+    """After `gather`: the excess of the output as a `whole`, and the worst `local` one.
+
+    `breaks` says that rounding too changes its shape, or where it is finite.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        expected: Flat,
+        got: Flat,
+        error: Spread,
+        envelope: Envelope,
+        rounding: Rounding,
+    ) -> None:
+        self.name, self.expected, self.got, self.error = name, expected, got, error
+        self.envelope, self.rounding = envelope, rounding
+        self.basis: Literal["floor", "envelope", "fallback"] = "floor"
+        self.whole, self.local, self.breaks = Excess(0, "norm", 0, 0), Local(0), False
+        self._moves: list[Moved] = []
+
+    def gather(self, call: Call, quick: bool) -> None:
+        """`quick` is as `judge_outputs` takes it."""
+        error = self.error
+        if not error.comparable or error.nonfinite:
+            self._see_if_it_breaks(call)
+        elif error.differing and not (error.continuous and self._within_floors(quick)):
+            self._draw(call, margins.THRESHOLD if quick else margins.SETTLED)
+
+    def _schedule(self) -> list[Step]:
+        return list(margins.JUMPING_DRAWS if self.envelope.jumps else margins.SMOOTH_DRAWS)
+
+    def _see_if_it_breaks(self, call: Call) -> None:
+        if self.expected.layout == self.got.layout and not self.error.comparable:
+            return  # no rounding changes a type
+        for step in self._schedule()[: None if self.envelope.jumps else 2]:
+            draw = self.envelope.draw(call, self.rounding, step)
+            if draw and (pair := draw.of(self.name)):
+                spread, count = measure(*pair), self.error.nonfinite
+                more = spread.nonfinite * margins.THRESHOLD >= count
+                if more if count else not spread.comparable:
+                    self.breaks = True
+                    return
+
+    def _within_floors(self, quick: bool) -> bool:
+        """A small value is only excused by its neighbours where a floor is far below any use."""
+        settled, floor = margins.THRESHOLD if quick else margins.SETTLED, self._floor()
+        self.whole = continuous_excess(self.error, [], floor)
+        if self.whole.ratio > settled:
+            return False
+        parts = self._parts(floor)
+        errors = parts.distance(self.expected.array, self.got.array)
+        self.local = parts.worst(errors)
+        is_fine = floor.relative <= 2.0 ** -margins.BITS["fp32"].other
+        trusted = quick or (is_fine and not parts.loses(errors))
+        return self.local.ratio <= settled and (trusted or parts.keeps(errors, settled))
+
+    def _draw(self, call: Call, settled: float) -> None:
+        error, expected, got, floor = self.error, self.expected.array, self.got.array, self._floor()
+        plain, local = self._schedule(), list(margins.LOCAL_DRAWS)
+        parts = self._parts(floor) if error.continuous else None
+        ties = None if parts else NearTies(self.name, expected, got, self.envelope, floor)
+        local += margins.MAPPING_DRAWS if ties else ()
+        steps = plain
+        while steps:
+            step = steps.pop(0)
+            draw = self.envelope.draw(call, self.rounding, step)
+            pair = draw.of(self.name) if draw else None
+            if not (draw and pair and pair[0].layout == pair[1].layout == self.expected.layout):
+                continue
+            self.basis, (before, after) = "envelope", pair
+            if not step.local:
+                self._moves.append(Moved(measure(before, after), step.gain))
+            if parts:
+                parts.add(before.array, after.array, step.gain)
+                self.whole = continuous_excess(error, self._moves, floor)
+            elif ties:
+                ties.add(before.array, after.array, draw, step.gain)
+                self.whole = discrete_excess(error, self._moves)
+            if self.whole.ratio > margins.THRESHOLD:
+                self.local, steps = Local(0), [] if self._hopeless() else plain
+                continue
+            if parts:
+                self.local = parts.worst(parts.distance(expected, got))
+            elif ties:
+                left = ties.unexcused()
+                self.local = Local(math.inf, int(left[0]), 1) if left.size else Local(0)
+            steps = (local or plain) if self.local.ratio > settled else []
+            steps = plain if plain and self.whole.ratio > settled else steps
+        if self.basis != "envelope":
+            self._fall_back()
+
+    def _hopeless(self) -> bool:
+        """Whether more draws of a smooth graph could not explain the error."""
+        error, whole = self.error, self.whole
+        norms = [(error.l2, error.peak), (whole.l2, whole.peak)]
+        large = all(l2 >= peak * math.sqrt(margins.HOPELESS_VALUES) for l2, peak in norms)
+        beyond = whole.ratio > margins.HOPELESS_EXCESS ** (1 if large else 2)
+        return beyond and not self.envelope.jumps
+
+    def _fall_back(self) -> None:
+        self.basis = "fallback"
+        if not self.error.continuous:
+            self.whole = discrete_excess(self.error, [])
+            return
+        floor = self._floor()
+        self.whole = continuous_excess(self.error, [], floor)
+        coarse = floor.absolute + APPROXIMATION * self.envelope.approximates
+        parts = self._parts(floor._replace(absolute=coarse))
+        self.local = parts.worst(parts.distance(self.expected.array, self.got.array))
+
+    def _parts(self, floor: Floor) -> Parts:
+        return Parts(self.expected.array, floor, margins.PART_STILL * self.envelope.computes)
+
+    def _floor(self) -> Floor:
+        contraction, other, *_ = margins.BITS[self.rounding]
+        dtype = name_of(self.expected.array)
+        own = margins.OUTPUT_BITS.get(dtype, other)
+        relative = 2.0 ** -min(own, other)
+        if self.basis == "fallback":
+            bits = min(own, contraction)
+            count = margins.FALLBACK_ROUNDINGS_FP32 if bits == 20 else margins.FALLBACK_ROUNDINGS
+            relative = 2.0**-bits * count
+        if "fp16" in self.rounding or dtype == "float16":
+            return Floor(relative, FP16_TINY)
+        return Floor(relative, 0.0 if dtype == "float64" else SMALLEST_NORMAL)
