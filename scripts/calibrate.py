@@ -41,7 +41,8 @@ def real_model(model: Path, options: Options) -> list[list[object]]:
         expected = audited.case.expected.by_sample
         for check in audited.checks:
             judgement, nodes = check.judgement, check.nodes
-            rows.append(row := [model.stem, check.target.label])
+            row: list[object] = [model.stem, check.target.label]
+            rows.append(row)
             if judgement.failure:
                 row.append(judgement.verdict)
                 continue

@@ -136,7 +136,7 @@ def as_rows(build: Builder) -> Slot:
 
 def with_quiet_item(build: Builder) -> Slot:
     """The second item at a thousandth of the first."""
-    loudness = build.constant([[[1]], [[1e-3]]])
+    loudness = build.constant([[[1.0]], [[1e-3]]])
     return Slot(build.op("Mul", build.model.graph.output[0].name, loudness), "float32", None)
 
 

@@ -61,8 +61,8 @@ class Embeddings:
         rows = f"{self.rows:,} {self.noun}{'s' * (self.rows != 1)}"
         lowest = f"{np.floor(self.lowest * 1e6) / 1e6:.6f}"
         if not self.turned:
-            return f"the lowest cosine of {rows} is {lowest}"
-        return f"{self.turned:,} of {rows} have a cosine under {_SAME_COSINE}, down to {lowest}"
+            return f"cosine {lowest} or more in {rows}"
+        return f"cosine under {_SAME_COSINE} in {self.turned:,} of {rows}, down to {lowest}"
 
     def add(self, expected: Array, got: Array) -> None:
         """Take in vectors as [rows, width]."""

@@ -70,7 +70,8 @@ def _with_nodes(case: Case, check: Check, samples: int) -> Check:
     calls = sorted(case.workload.samples, key=lambda call: call.sample != judgement.sample)
     with progress.task(check.target.label):
         progress.say(f"checking the nodes of {check.target.label}")
-        nodes = check_nodes(case, judgement.run.configuration, calls[:samples])
+        unstable = judgement.verdict is Verdict.UNSTABLE
+        nodes = check_nodes(case, judgement.run.configuration, calls[:samples], unstable)
         progress.end((check := replace(check, nodes=nodes)).verdict)
     return check
 

@@ -33,11 +33,19 @@ _PIECE = 1 << 26  # elements that are tapped in one run
 _OF_ONE_KIND = 3  # wrong nodes, after which others with the same operators are only counted
 
 
-def check_nodes(case: Case, configuration: Configuration, calls: Sequence[Call]) -> NodeCheck:
-    """On each of these calls, for as long as the executor's budget lasts."""
+def check_nodes(
+    case: Case, configuration: Configuration, calls: Sequence[Call], unstable: bool = False
+) -> NodeCheck:
+    """On each of these calls, for as long as the executor's budget lasts.
+
+    For an `unstable` target, the error's growth is followed between fused kernels too.
+    """
     if (model := case.reference.proto) is None:
         return NodeCheck(notes=("no node was checked: a .ort model cannot be edited",))
-    survey, done = _Survey(replace(configuration, cache=None, binding=configuration.replays)), 0
+    survey, done = (
+        _Survey(replace(configuration, cache=None, binding=configuration.replays), unstable),
+        0,
+    )
     with suppress(OutOfTime):
         for call in calls:
             survey.check(replace(case.on([call]), limits=NO_LIMITS))
@@ -64,8 +72,8 @@ def check_nodes(case: Case, configuration: Configuration, calls: Sequence[Call])
 class _Survey:
     """Nodes go by the values that they make, which are never absent or shared."""
 
-    def __init__(self, configuration: Configuration) -> None:
-        self.configuration, self.is_first = configuration, True
+    def __init__(self, configuration: Configuration, unstable: bool) -> None:
+        self.configuration, self.unstable, self.is_first = configuration, unstable, True
         self.checked: set[str] = set()
         self.wrong: list[WrongNodes] = []
         self.alike: dict[str, None] = {}
@@ -122,7 +130,7 @@ class _Survey:
                 wrong = {
                     cone for cone, result in results.items() if self._settle(tapped, cone, result)
                 }
-                if self.is_first:
+                if self.is_first and (self.unstable or not fused):
                     growth += self._trace(tapped, piece, {} if fused else results, wrong)
         self.growth += [growth] if growth else []
         return ran

@@ -17,7 +17,7 @@ import numpy as np
 from epaudit.model import graph, operators
 from epaudit.model.builder import Builder
 from epaudit.model.proto import GraphProto, ModelProto, NodeProto
-from epaudit.model.values import Values
+from epaudit.model.values import FP16_TINY, Values
 
 # The split overflows above this. Larger values, such as masks of -3.4e38, pass through unchanged.
 _LARGEST_SPLIT = 1e30
@@ -180,13 +180,15 @@ class _Rewrite:
         if dtype in _NARROW_BITS and (contraction or varies):
             splitter = build.op("Max", splitter, build.scalar(_splitter(_NARROW_BITS[dtype])))
         single = name if dtype == "float32" else build.cast(name, "float32")
-        error = self._error(single, splitter, off_grid)
+        error = self._error(single, splitter, off_grid, not varies)
         if dtype == "float64":
             return build.op("Add", name, build.cast(error, dtype))
         moved = build.op("Add", single, error)
         return moved if dtype == "float32" else build.cast(moved, dtype)
 
-    def _error(self, name: str, splitter: str, off_grid: bool = False) -> str:
+    def _error(
+        self, name: str, splitter: str, off_grid: bool = False, is_weight: bool = False
+    ) -> str:
         build = self.build
         x = build.clip(name, _LARGEST_SPLIT)
         gain = self._gain()
@@ -197,6 +199,10 @@ class _Rewrite:
         nearest = build.op("Sub", scaled, build.op("Sub", scaled, x))
         if self.bits.underflows:
             nearest = build.op("Sub", build.op("Add", nearest, self.subnormal), self.subnormal)
+        if self.bits.underflows and is_weight:  # converters keep those from becoming zero
+            least = build.op("Mul", self.subnormal, build.scalar(FP16_TINY / _SUBNORMAL))
+            size = build.op("Max", build.op("Abs", nearest), least)
+            nearest = build.op("Mul", build.op("Sign", x), size)
         return build.op("Mul", build.op("Sub", nearest, x), gain)
 
     def _nudge(self, node: NodeProto) -> None:

@@ -257,7 +257,7 @@ def _meaning_lines(result: TargetResult) -> Iterator[Line]:
         text += f", and {wrong:,} {'is' if wrong == 1 else 'are'} wrong" if wrong else ""
         text += "" if suspected else ", and are right"
         if worst := max(right, key=lambda node: node.own or 0, default=None):
-            text += f"; the largest error of a right one is {figure(worst.own)} ({worst.op})"
+            text += f"; {'the others err' if wrong else 'they err'} by up to {figure(worst.own)}"
         yield Line("nodes", text)
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Container, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -55,12 +56,15 @@ def write(path: Path, values: Mapping[str, Any]) -> None:
         file.write(manifest + len(manifest).to_bytes(8, "little"))
 
 
+_parsed = lru_cache(8)(json.loads)  # a file of many tensors is often read one at a time
+
+
 def manifest(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         file.seek(-8, 2)
         length = int.from_bytes(file.read(), "little")
         file.seek(-8 - length, 2)
-        return dict(json.loads(file.read(length)))
+        return dict(_parsed(file.read(length)))
 
 
 def check(path: Path) -> None:
