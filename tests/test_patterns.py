@@ -62,3 +62,13 @@ def test_a_changed_best_class_is_said():
     expected, got = normal(1, 100), normal(1, 100, seed=1)
     assert kinds(expected, got, top_k=top_k(expected, got)) == ["top-k"]
     assert (top_k(expected, expected * 2).top1, top_k(expected, -expected).overlap) == (1, 0)
+
+
+@pytest.mark.parametrize("offset", [(6, 6), (1, -9), (-3, 12)])
+def test_a_shift_of_long_smooth_lines_is_exact(offset):
+    ys, xs = np.mgrid[:200, :600]
+    lines = (np.sin(ys / 4) > 0.3) * np.clip(np.minimum(xs - 30, 560 - xs - ys) / 25, 0, 1)
+    page = (lines * (abs(ys - 100) < 80)).astype(np.float32)[None, None]
+    result = OutputResult(name="y", verdict="diverged", relative_error=1, excess=99)
+    (pattern,) = find_patterns(page, np.roll(page, offset, (2, 3)), result)
+    assert pattern.offset == offset

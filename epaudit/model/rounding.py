@@ -32,8 +32,8 @@ _GAINS = 16
 _NARROW_APPROXIMATION = 2.0**-13
 # Adding this and taking it away again leaves a multiple of float16's smallest step.
 _SUBNORMAL = 0.75
-# Scaled by this, a value that was exact no longer is. Equal values still stay equal.
-_OFF_GRID = 1.2345679
+# Scaled by a factor in this range, an exact value no longer is. Equal values still stay equal.
+_OFF_GRID = 1.1, 1.9
 _LARGEST_OFFSET = 20.0  # beyond it, Softplus is taken as its input or as zero
 _KEEP_ORDER = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast"}
 
@@ -82,6 +82,7 @@ class Rounded:
         values = (
             *map(_splitter, bits[:4]),
             *((_NARROW_APPROXIMATION, _SUBNORMAL) if is_coarse else (APPROXIMATION, 0)),
+            chooser.uniform(*_OFF_GRID),
             *(step.gain * sign * (-1) ** step.number for sign in signs),
         )
         names = (*self.settings, *self.gains)
@@ -123,9 +124,9 @@ class _Rewrite:
         self.varying = graph.dependents(main, graph.fed_names(main), through_shapes=False)
         self.dtypes, self.bits, self.off_grid = dtypes, bits, off_grid
         self.scores = {choice.scores for choice in choices(model).values()}
-        self.settings = tuple(self.build.input() for _ in range(6))
+        self.settings = tuple(self.build.input() for _ in range(7))
         self.contraction, self.other, self.constant, self.total = self.settings[:4]
-        self.approximation, self.subnormal = self.settings[4:]
+        self.approximation, self.subnormal, self.stretch = self.settings[4:]
         self.gains = tuple(self.build.input() for _ in range(_GAINS))
         self.turn = 0
 
@@ -193,8 +194,8 @@ class _Rewrite:
         x = build.clip(name, _LARGEST_SPLIT)
         gain = self._gain()
         if off_grid:
-            x = build.op("Mul", x, build.scalar(_OFF_GRID))
-            gain = build.op("Div", gain, build.scalar(_OFF_GRID))
+            x = build.op("Mul", x, self.stretch)
+            gain = build.op("Div", gain, self.stretch)
         scaled = build.op("Mul", x, splitter)
         nearest = build.op("Sub", scaled, build.op("Sub", scaled, x))
         if self.bits.underflows:

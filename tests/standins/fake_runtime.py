@@ -54,7 +54,7 @@ def planted(path, factor):
         for position, node in reversed(list(enumerate(graph.node))):
             for attribute in node.attribute:
                 plant(attribute.g)
-            if {node.op_type, *node.input, *node.output} & set(wanted):
+            if {node.op_type, *node.input} & set(wanted):
                 name, node.output[0] = node.output[0], f"right {node.output[0]}"
                 by = onnx.helper.make_tensor(f"by {name}", types.get(name) or 1, [], [factor])
                 wrong = onnx.helper.make_node("Mul", [node.output[0], by.name], [name])
@@ -107,7 +107,8 @@ class FakeSession(RealSession):
         self.affected = any(
             op.encode() in model.read_bytes() for op in CONFIG.get("op", "").split() or [""]
         )
-        cured = CONFIG.get("cure") and CONFIG["cure"].items() <= self.options.items()
+        settings = self.options | {"threads": self._sess_options.intra_op_num_threads}
+        cured = CONFIG.get("cure") and CONFIG["cure"].items() <= settings.items()
         self.fault = CONFIG.get("once_cured" if cured else "fault") if self.affected else None
         if self.fault == "falls back":
             self.posing = CPU
@@ -170,6 +171,7 @@ class FakeSession(RealSession):
         wrong = {
             "is wrong": large,
             "is wrong later": self.runs > 1,
+            "races": self.runs % CONFIG.get("every", 2) == 0,
             "is wrong when bound": bound,
             "is wrong in company": fault == "is wrong in company" and self.meets_another(),
             "jitters, and is wrong once": self.runs == 2,
