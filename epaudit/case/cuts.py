@@ -34,11 +34,12 @@ class Cuts:
             node.op_type not in _SIZED_BY_VALUES for node in self.cutter.nodes
         )
 
-    def case_of(self, chosen: Collection[int]) -> Case:
-        """The same workload on these nodes alone."""
+    def case_of(self, chosen: Collection[int], tapped: bool = True) -> Case:
+        """The same workload on these nodes alone. Unless `tapped`, only their ends are outputs."""
         cutter, whole = self.cutter, self.whole
+        outputs = cutter.gives(chosen) if tapped else cutter.ends(chosen)
         self._compute(cutter.needs(cutter.closed(chosen)))
-        reference, calls = self._cut(chosen, cutter.gives(chosen), self._known)
+        reference, calls = self._cut(chosen, outputs, self._known)
         workload = replace(
             whole.workload, calls=tuple(map(calls.__getitem__, whole.workload.calls))
         )
@@ -60,7 +61,7 @@ class Cuts:
         wrong = {output.name for output in seen.outputs if not output.verdict.clean}
         if seen.got is None or not wrong.isdisjoint(cutter.outputs):
             return True
-        given = set(cutter.gives(chosen))
+        given = {output.name for output in seen.outputs}
         if not (
             outputs := sorted(name for name in cutter.outputs - given if name in cutter.made_by)
         ):

@@ -19,15 +19,16 @@ from epaudit.model.values import is_float, type_name
 from epaudit.records import Rounding
 from epaudit.verdict import margins
 from epaudit.verdict.draws import Draw
-from epaudit.verdict.repeats import unsteady
+from epaudit.verdict.repeats import movements, unsteady
 from epaudit.verdict.ties import tie_unit, untangle
 
-_SLOW_SECONDS = 5
+_QUICK_SECONDS, _SLOW_SECONDS = 0.5, 5
+_AS_BEFORE = 2
 _UNROUNDED = Step(0, 0.0)
 
 
 class DrawnEnvelope:
-    """The `Envelope` of one graph. Each draw is made when it is first asked for, and made twice.
+    """The `Envelope` of one graph. Each draw is made when it is first asked for.
 
     `varying` are the outputs in which the reference has not repeated itself. `off_grid` is for
     inputs that a target has rounded already.
@@ -46,6 +47,7 @@ class DrawnEnvelope:
         self._drawn: dict[tuple[Call, Rounding, Step], Draw | None] = {}
         self._rewrites: dict[object, tuple[Rounded, Configuration]] = {}
         self._bases: dict[Call, Path] = {}
+        self._reaches: dict[tuple[Call, Rounding], dict[str, float]] = {}
         self._lock = threading.Lock()
 
     @cached_property
@@ -105,19 +107,16 @@ class DrawnEnvelope:
         if is_first := call not in self._bases:
             self._bases[call], *_ = self._run(call, rounding, _UNROUNDED)
         base = self._bases[call]
+        started = time.monotonic()
         try:
-            # A race shows in one run of a pair; stale memory, in the unrounded run after others.
-            moved, *again = self._run(call, rounding, step, step, *[_UNROUNDED] * is_first)
+            (moved,) = self._run(call, rounding, step)
         except RunFailed as error:
             if error.failure.symptom != "error":
                 raise
             return None  # a rounded value was an index or a size
-        varying = set().union(*map(unsteady, (moved, base), again))
-        self.varying |= varying
-        if again[1:] and unsteady(base, again[1]):
-            del self._bases[call]
-        for file in set(again) - {moved}:
-            file.unlink()
+        is_slow = time.monotonic() - started > _QUICK_SECONDS
+        is_usual = is_slow and self._is_as_before(call, rounding, step, moved)
+        varying = set() if is_usual else self._varying(call, rounding, step, moved, is_first)
         if self.ranks or not self.off_grid:  # a node that does not rank cannot swap rows
             got = read_values(moved)
             ordered = untangle(read_values(base), got, tie_unit(rounding), self.ranks)
@@ -125,6 +124,28 @@ class DrawnEnvelope:
             if any(ordered[name] is not got[name] for name in got):
                 moved = self.reference.executor.save(ordered | scores)
         return Draw(base, moved, frozenset(varying))
+
+    def _is_as_before(self, call: Call, rounding: Rounding, step: Step, moved: Path) -> bool:
+        """Whether it moves no output much further than a draw that has repeated."""
+        known = self._reaches.setdefault((call, rounding), {})
+        reach = {name: l2 / step.gain for name, l2 in movements(self._bases[call], moved).items()}
+        if known and not self.varying and all(reach[n] <= _AS_BEFORE * known[n] for n in reach):
+            return True
+        known |= {name: max(l2, known.get(name, 0)) for name, l2 in reach.items()}
+        return False
+
+    def _varying(
+        self, call: Call, rounding: Rounding, step: Step, moved: Path, is_first: bool
+    ) -> set[str]:
+        # A race shows in one run of a pair; stale memory, in the unrounded run after others.
+        again = self._run(call, rounding, step, *[_UNROUNDED] * is_first)
+        varying = set().union(*map(unsteady, (moved, self._bases[call]), again))
+        for file in again:
+            file.unlink()
+        self.varying |= varying
+        if varying:
+            del self._bases[call]
+        return varying
 
     def _run(self, call: Call, rounding: Rounding, *steps: Step) -> tuple[Path, ...]:
         reference, bits = self.reference, margins.BITS[rounding]
@@ -139,7 +160,7 @@ class DrawnEnvelope:
         }
         started, workload = time.monotonic(), Workload(tuple(calls[step] for step in steps))
         outputs = reference.executor.execute(configuration, workload).succeeded().outputs
-        if steps[1:] and (seconds := (time.monotonic() - started) / len(steps)) > _SLOW_SECONDS:
+        if steps[0].gain and (seconds := (time.monotonic() - started) / len(steps)) > _SLOW_SECONDS:
             progress.say(
                 f"  a rounded run at {rounding} took {seconds:.0f} s; smaller inputs are quicker"
             )

@@ -4,7 +4,7 @@ Tapping the tensors instead would block the very fusions that are often at fault
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence, Set
+from collections.abc import Collection, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -62,10 +62,13 @@ class Located:
         )
 
 
-def locate(shown: Shown, apart_from: Set[str] = frozenset()) -> Located | None:
+def locate(
+    shown: Shown, apart_from: Set[str] = frozenset(), suspects: Collection[str] = ()
+) -> Located | None:
     """The culprit, or the best cut so far when time ends. None if no cut shows the fault.
 
-    With `apart_from`, it is any fault outside the nodes that make those values.
+    With `apart_from`, it is any fault outside the nodes that make those values. The nodes named
+    in `suspects` are tried first.
     """
     configuration, executor = (
         replace(shown.fault.run.configuration, cache=None),
@@ -79,7 +82,7 @@ def locate(shown: Shown, apart_from: Set[str] = frozenset()) -> Located | None:
         )
     search = _Search(shown, configuration)
     with suppress(OutOfTime):
-        search.run(apart_from)
+        search.run(apart_from, suspects)
     return search.best and replace(search.best, probes=executor.executed - before)
 
 
@@ -91,9 +94,9 @@ class _Search:
         self.cuts = Cuts(whole.case)
         self.best: Located | None = None
         self._answers: dict[tuple[int, ...], bool] = {}
-        self._must_matter = False
+        self._must_matter = self._tapped = False
 
-    def run(self, apart_from: Set[str]) -> None:
+    def run(self, apart_from: Set[str], suspects: Collection[str]) -> None:
         cutter = self.cuts.cutter
         wrong = [o.name for o in self.fault.outputs if not o.verdict.clean] or cutter.outputs
         behind = sorted(cutter.upstream(wrong, lambda name: True))
@@ -101,7 +104,12 @@ class _Search:
         nodes = [i for i in nodes or behind if apart_from.isdisjoint(cutter.nodes[i].output)]
         if apart_from and not self._finds_another(nodes):
             return
-        chosen = self._shrink(nodes)
+        named = [index for index in nodes if graph.label(cutter.nodes[index]) in suspects]
+        chosen = self._shrink(named if named and self._fails(named) else nodes)
+        # A value that is also an output can hide a fault, and so can the nodes that use it.
+        if len(chosen) > FEW or not self.best:
+            self._answers, self._tapped = {}, True
+            chosen = self._shrink(chosen)
         if self.best and not self.cuts.spoils(chosen, self.best.shown.fault, self.fault.verdict):
             # A real difference, but one that never reaches the outputs. Ask that of every cut.
             self.best, self._answers, self._must_matter = None, {}, True
@@ -146,7 +154,7 @@ class _Search:
 
     def _probe(self, chosen: Sequence[int]) -> bool:
         try:
-            case = self.cuts.case_of(chosen)
+            case = self.cuts.case_of(chosen, self._tapped)
         except RunFailed:
             return False  # the reference cannot run this cut, so it says nothing
         seen, cutter = case.check(self.configuration), self.cuts.cutter
@@ -158,3 +166,20 @@ class _Search:
         if self.best is None or len(nodes) <= len(self.best.nodes):
             self.best = Located(replace(self.whole, case=case, fault=seen), nodes)
         return True
+
+
+def wrong_twins(shown: Shown, located: Located) -> list[NodeProto]:
+    """The other nodes that have a lone culprit's operator, and are wrong by themselves too."""
+    flat = along_branches(shown.case)
+    cuts, (culprit, *more) = Cuts(flat), [n for n in located.nodes if n.op_type != "Constant"]
+    cutter = cuts.cutter
+    twins = [
+        index
+        for index, node in enumerate(cutter.nodes)
+        if node.op_type == culprit.op_type and located.values.isdisjoint(node.output)
+    ]
+    if more or not twins:
+        return []
+    seen = cuts.case_of(twins).check(replace(shown.fault.run.configuration, cache=None))
+    wrong = {cutter.made_by[output.name] for output in seen.outputs if output.verdict.fault}
+    return [cutter.nodes[index] for index in sorted(wrong)]

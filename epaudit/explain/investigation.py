@@ -9,11 +9,12 @@ from epaudit.core.run import RunFailed
 from epaudit.deep.findings import NodeCheck, WrongNodes
 from epaudit.explain.arbiter import NO_RULING, Arbiter, Ruling
 from epaudit.explain.causes import find_cause
-from epaudit.explain.culprit import Located, locate
+from epaudit.explain.culprit import Located, locate, wrong_twins
 from epaudit.explain.experiments import Cure, Experiments
 from epaudit.explain.optimizers import guilty_optimizers
 from epaudit.explain.ranges import keeping, out_of_range
 from epaudit.explain.triggers import Shown, narrow
+from epaudit.model import graph
 from epaudit.records import Experiment, Verdict
 from epaudit.runtime.workspace import OutOfTime
 from epaudit.verdict.judge import Judgement
@@ -120,7 +121,8 @@ def _with_culprit(known: Explanation) -> Explanation:
         return known
     progress.say("  cutting the graph")
     with executor.within(_FOR_THE_SEARCH * executor.seconds_left):
-        located = locate(known.shown)
+        kept = known.cure and known.cure.configuration and known.cure.configuration.keep
+        located = locate(known.shown, suspects=kept or ())
         cut_short = executor.seconds_left <= 0
     return replace(known, located=located, stopped=OUT_OF_TIME if cut_short else "")
 
@@ -140,8 +142,10 @@ def _made_specific(known: Explanation) -> Explanation:
         kept = keeping(tests.configuration, list(located.culprit.nodes))
         better = out_of_range(tests)
         if not (better and better.configuration) and tests.cures("its nodes kept in fp32", kept):
+            twins = list(map(graph.label, wrong_twins(known.shown, located)))
             summary = "fp16 in these nodes: it goes away with them kept in fp32"
-            better = Cure("precision", summary, kept, specific=True)
+            summary += f". The same in {len(twins)} more of their kind" * bool(twins)
+            better = Cure("precision", summary, keeping(kept, twins), specific=True)
     return replace(known, cure=better or cure, blunter=cure)
 
 

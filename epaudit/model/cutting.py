@@ -61,6 +61,14 @@ class Cutter:
             if name in self.outputs or not self.users[name] <= inside
         ]
 
+    def ends(self, chosen: Collection[int]) -> list[str]:
+        """Of what a cut gives, the values that it makes no further use of itself."""
+        users = {index for index in chosen if self.nodes[index].op_type not in ("Shape", "Size")}
+        given = self.gives(chosen)
+        return [
+            name for name in given if name in self.outputs or users.isdisjoint(self.users[name])
+        ]
+
     def cut(
         self, chosen: Collection[int], slots: Mapping[str, Slot], outputs: Iterable[str]
     ) -> ModelProto:

@@ -1,5 +1,6 @@
 """Finds the outputs in which two runs of one graph, on the same inputs, really differ."""
 
+import math
 from pathlib import Path
 
 from epaudit.core.stored import read_values
@@ -20,4 +21,14 @@ def unsteady(first: Path, second: Path) -> set[str]:
             is_close = spread.continuous and spread.peak <= _LAST_BITS * spread.reference_peak
             if not is_close or spread.relative is None:
                 found.add(name)
+    return found
+
+
+def movements(first: Path, second: Path) -> dict[str, float]:
+    """For each output, the L2 norm of the difference; infinite if it has no size."""
+    found = {}
+    for name in wire.manifest(first):
+        spread = measure(*(flatten(read_values(f, {name}).get(name)) for f in (first, second)))
+        has_size = spread.comparable and not spread.nonfinite
+        found[name] = spread.l2 * spread.scale if has_size else math.inf
     return found
