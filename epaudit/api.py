@@ -187,7 +187,7 @@ def _compare(model: Model, options: Options, baseline: Path | None) -> Audit:
         audited = _redacted(audit_model(executor, _model_path(model, executor), options))
         check_destinations(written, audited.model.data_files)
         if options.save_inputs:
-            samples = audited.case.workload.samples
+            samples = audited.case.samples
             save_samples(
                 options.save_inputs, (read_values(s.inputs) for s in samples), len(samples) > 1
             )

@@ -142,7 +142,10 @@ class Options:
         convert=lambda given: {k: n if isinstance(n, Sequence) else [n] for k, n in given.items()})
     ranges: Mapping[str, tuple[float, float]] = _input(
         {}, "--range NAME=LO:HI", "an input's values", parse=parsing.parse_ranges)
-    samples: int | None = _input(None, "--samples N", "default: 1, or all that are given", kind=int)
+    samples: int | None = _input(
+        None, "--samples N", "default: 1 with its variations, or all that are given", kind=int)
+    variation: str | None = _input(
+        None, "--variation NAME", 'make one change to every sample, such as "left padding"')
     seed: int = _input(0, "--seed N", "default: 0")
     image_scale: str = _input("0:1", "--image-scale LO:HI", "or imagenet (default: 0:1)")
     image_resize: str = _input("stretch", "--image-resize HOW", "stretch (default), crop or none")
@@ -165,7 +168,7 @@ class Options:
         "fp32", "--outputs-precision PRECISION", "what they were made at (default: fp32)",
         commands=_COMPARING)
     deep: bool | None = _verdict(
-        None, "--deep/--no-deep", "check every node, on the target's own inputs",
+        None, "--deep/--no-deep", "check every node, question the reference, and search for inputs",
         commands=_REPORTING, kind=bool)
     deep_budget: float = _verdict(
         60.0, "--deep-budget SECONDS", "default: 60", commands=_REPORTING)
@@ -190,6 +193,11 @@ class Options:
     command: str = report_option("")  # shown in reports, as the way to repeat the audit
     progress: Listener | None = option(None)
     # fmt: on
+
+    @property
+    def varies(self) -> bool:
+        """Whether generated inputs come with their variations."""
+        return self.samples is None and not self.variation
 
     def __post_init__(self) -> None:
         if not self.timeout > 0 or not (self.explain_budget >= 0 and self.deep_budget >= 0):

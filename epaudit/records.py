@@ -256,8 +256,10 @@ class Fault(Record, frozen=True, kw_only=True):
     trigger: str  # what it takes to show it, beyond one call with the sample's inputs
     cause: Cause | None
     culprit: Culprit | None
-    remedy: Remedy | None  # it cures the target's other faults too
+    remedy: Remedy | None  # the target's whole workload is clean under it
     sample: int = 0
+    nearby: str = ""  # an input like the trigger that is clean
+    command: str = ""  # that shows it again, where epaudit's own inputs provoked it
 
 
 class NodeError(Record, frozen=True, kw_only=True):
@@ -363,6 +365,13 @@ class Upgrade(Record, frozen=True, kw_only=True):
     reference: Verdict  # today's reference against the recorded one
 
 
+class Coverage(Record, frozen=True, kw_only=True):
+    """What was run beside the samples, and what an audit says nothing of."""
+
+    variations: tuple[str, ...]
+    not_checked: tuple[str, ...]
+
+
 class Audit(Record, frozen=True, kw_only=True):
     schema: int
     created: str
@@ -382,6 +391,7 @@ class Audit(Record, frozen=True, kw_only=True):
     bundle: str = ""  # what of the user's is in the bundle that was written
     reference_runtime: Runtime | None = None
     reference_varies: tuple[str, ...] = ()  # outputs in which it did not repeat itself
+    coverage: Coverage | None = None  # None in 0.1.0
 
 
 class Step(Record, frozen=True, kw_only=True):

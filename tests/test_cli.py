@@ -54,7 +54,7 @@ def test_json_on_stdout_is_strict_alone_and_has_the_contracts_keys(cli, tmp_path
     }
     assert result["cause"].keys() >= {"kind", "fix"}
     assert result["culprit"].keys() >= {"nodes", "optimizers", "wrong_side"}
-    assert (external["outputs"][0]["excess"], "cause" in external) == (None, False)
+    assert (external["outputs"][0]["excess"], "culprit" in external) == (None, False)
 
 
 @pytest.mark.parametrize(

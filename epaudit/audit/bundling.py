@@ -11,8 +11,8 @@ def reproducers(audited: Audited, anonymous: bool) -> dict[str, Reproducer]:
     """By the words that name each fault in the report."""
     found = {}
     for check, result in zip(audited.checks, audited.audit.results, strict=True):
-        faults = () if result.target == EXTERNAL else explanations(audited.case, check)
-        for number, fault in enumerate(faults, 1):
+        faults = [] if result.target == EXTERNAL else explanations(audited.case, check)
+        for number, (_, fault) in enumerate(faults, 1):
             name = f"fault {number} of {result.target}" if faults[1:] else result.target
             found[name] = build_reproducer(fault, anonymous)
     return found

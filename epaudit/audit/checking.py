@@ -14,7 +14,7 @@ from epaudit.core.configuration import Configuration
 from epaudit.core.run import Workload
 from epaudit.deep.findings import NodeCheck
 from epaudit.errors import EpauditError
-from epaudit.explain.faults import Faults
+from epaudit.explain.faults import Faults, Lead
 from epaudit.inputs.samples import dimension_names
 from epaudit.model.load import Model
 from epaudit.model.rounding import Step
@@ -36,12 +36,14 @@ class Check:
     faults: Faults | None = None  # None until it is explained
     cause: Cause | None = None  # of an error that is no fault of a provider
     nodes: NodeCheck | None = None
+    leads: tuple[Lead, ...] = ()  # from a search
 
     @property
     def verdict(self) -> Verdict:
-        """A wrong node is a fault, even where the outputs hide it."""
-        outputs = self.judgement.verdict
-        return Verdict.DIVERGED if self.nodes and self.nodes.wrong else outputs
+        """A wrong node is a fault, even where the outputs hide it. So is an ordinary find."""
+        found = [lead.judgement.verdict for lead in self.leads if not lead.extreme]
+        found += [Verdict.DIVERGED] if self.nodes and self.nodes.wrong else []
+        return max([self.judgement.verdict, *found], key=lambda verdict: verdict.severity)
 
 
 def start_checks(

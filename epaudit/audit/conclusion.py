@@ -21,11 +21,11 @@ def gpu_left_idle(results: Sequence[TargetResult], machine: Fingerprint) -> bool
 
 
 def conclude(
-    results: Sequence[TargetResult], gpu_idle: bool, warned: bool, unsteady: bool
+    results: Sequence[TargetResult], gpu_idle: bool, warned: bool, doubt: str
 ) -> tuple[int, str]:
     """`gpu_idle`: no target was named, there is an NVIDIA GPU, and nothing ran on it.
 
-    `unsteady`: the reference did not repeat itself.
+    `doubt` is a sentence on why the reference cannot be trusted.
     """
 
     def having(*verdicts: Verdict) -> list[TargetResult]:
@@ -54,8 +54,11 @@ def conclude(
         sentences.append(f"Still, an answer changed on {names_of(changed)}.")
     if shallow := [result for result in clean if result.nodes_checked == 0]:
         sentences.append(f"No node of {names_of(shallow)} could be checked.")
-    if unsteady:
-        sentences.append("The reference does not repeat itself.")
+    if extreme := [
+        r for r in (*clean, *unstable) if any(f.inputs == "extreme" for f in r.faults or ())
+    ]:
+        sentences.append(f"Only extreme inputs show a fault of {names_of(extreme)}.")
+    sentences += [doubt] * bool(doubt)
     if skipped:
         sentences.append(f"Not checked: {names_of(skipped)}.")
     if gpu_idle and not faults:
@@ -64,7 +67,7 @@ def conclude(
         return 1, " ".join(["Fault:", *sentences])
     if not clean and not unstable:
         return 3, " ".join(["Inconclusive: nothing was compared.", *sentences])
-    if unstable or gpu_idle or unsteady or shallow or any(result.required for result in skipped):
+    if unstable or gpu_idle or doubt or shallow or any(result.required for result in skipped):
         return 3, " ".join(["Inconclusive.", *sentences])
     if warned:
         sentences.append("Mind the warning.")
@@ -87,7 +90,11 @@ def _faults(faults: list[TargetResult], clean: list[TargetResult]) -> list[str]:
             words = "failed on a case that the reference runs"
         elif result.cause and result.cause.kind == "reference":
             words = "differed from the reference, and it is the reference that is wrong"
-        elif not any(output.verdict.fault for output in result.outputs):
+        elif result.cause and result.cause.kind == "shared":
+            words = "agreed with the reference, and both are wrong"
+        elif any(node.wrong for node in result.node_errors) and not any(
+            o.verdict.fault for o in result.outputs
+        ):
             words = "computed a node wrongly, which rounding hides in the outputs"
         else:
             words = (

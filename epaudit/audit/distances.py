@@ -28,7 +28,8 @@ def distances(checks: Sequence[Check]) -> tuple[Distance, ...]:
 
 def _errors(ours: Run, theirs: Run) -> Iterator[float | None]:
     """On the first and the last sample, which are the ends of a sweep."""
-    shared = ours.by_sample.keys() & theirs.by_sample.keys()
+    samples = {call.sample for call in ours.workload.calls if not call.variation}
+    shared = samples & ours.by_sample.keys() & theirs.by_sample.keys()
     for sample in {min(shared), max(shared)} if shared else ():
         first, second = (read_values(run.by_sample[sample]) for run in (ours, theirs))
         for name, value in first.items():

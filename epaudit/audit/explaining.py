@@ -11,7 +11,7 @@ from epaudit.case.case import Case
 from epaudit.deep.nodes import check_nodes
 from epaudit.explain.arbiter import Arbiter
 from epaudit.explain.elsewhere import cause_elsewhere
-from epaudit.explain.faults import find_faults
+from epaudit.explain.faults import Lead, cured, find_faults
 from epaudit.explain.tf32 import harmless_tf32
 from epaudit.options import Options
 from epaudit.records import Verdict
@@ -19,17 +19,7 @@ from epaudit.runtime.workspace import OutOfTime
 from epaudit.verdict.judge import Judgement
 
 _TO_SETTLE = 0.7  # of a target's share of the budget
-
-
-def with_nodes_checked(case: Case, checks: Sequence[Check], options: Options) -> list[Check]:
-    """With --deep, for each target that ran. The worst samples come first."""
-    executor, done = case.executor, list(checks)
-    ran = [n for n, check in enumerate(checks) if options.deep and _can_run(check)]
-    with executor.within(options.deep_budget):
-        for before, position in enumerate(ran):
-            with executor.within(executor.seconds_left / (len(ran) - before)):
-                done[position] = _with_nodes(case, checks[position], len(case.workload.samples))
-    return done
+_FOR_EXTREMES = 10  # seconds, since they leave the verdict alone
 
 
 def explained(
@@ -42,7 +32,11 @@ def explained(
     if not options.explain:
         return list(checks)
     executor, done = case.executor, []
-    pending = [check for check in checks if check.verdict.needs_explaining and is_news(check)]
+    pending = [
+        check
+        for check in checks
+        if (check.verdict.needs_explaining or check.leads) and is_news(check)
+    ]
     arbiter = Arbiter(executor) if pending else None
     with executor.within(options.explain_budget):
         for check in checks:
@@ -51,7 +45,7 @@ def explained(
                     check = _with_faults(case, pending.pop(0), arbiter)
             elif (
                 check.verdict is Verdict.NOISE
-                and _can_run(check)
+                and can_run(check)
                 and check.target.configuration.rounding == "tf32"
             ):
                 with suppress(OutOfTime):
@@ -61,17 +55,24 @@ def explained(
     return done
 
 
-def _can_run(check: Check) -> bool:
+def can_run(check: Check) -> bool:
+    """Whether it is a provider that answered its workload."""
     return not check.judgement.failure and check.target.label != EXTERNAL
 
 
-def _with_nodes(case: Case, check: Check, samples: int) -> Check:
-    judgement = check.judgement
-    calls = sorted(case.workload.samples, key=lambda call: call.sample != judgement.sample)
+def with_nodes(case: Case, check: Check, every: bool) -> Check:
+    """On the worst sample; or on `every` one, with the variations that are cheap or steer."""
+    judgement, varier = check.judgement, case.varier
+    worst, *others = sorted(case.workload.samples, key=lambda call: call.sample != judgement.sample)
+    is_light = varier and varier.variations.light
+    calls = [
+        worst,
+        *(c for c in others if every and (is_light or not c.variation or c in case.steering)),
+    ]
     with progress.task(check.target.label):
         progress.say(f"checking the nodes of {check.target.label}")
         unstable = judgement.verdict is Verdict.UNSTABLE
-        nodes = check_nodes(case, judgement.run.configuration, calls[:samples], unstable)
+        nodes = check_nodes(case, judgement.run.configuration, calls, unstable)
         progress.end((check := replace(check, nodes=nodes)).verdict)
     return check
 
@@ -85,14 +86,29 @@ def _with_faults(case: Case, check: Check, arbiter: Arbiter) -> Check:
                 progress.say("explaining the outputs that you gave")
                 return replace(check, cause=cause_elsewhere(case, check.judgement, arbiter))
         return check
-    if check.verdict is Verdict.UNSTABLE and not check.nodes:
+    if check.judgement.verdict is Verdict.UNSTABLE and not check.nodes:
         with case.executor.within(_TO_SETTLE * case.executor.seconds_left):
-            check = _with_nodes(case, check, 1)
+            check = with_nodes(case, check, every=False)
     with progress.task(check.target.label):
         progress.say(f"explaining {check.target.label}")
-        check = replace(check, faults=find_faults(case, _suspect(check), check.nodes, arbiter))
+        if check.judgement.verdict.needs_explaining or (check.nodes and check.nodes.wrong):
+            check = replace(check, faults=find_faults(case, _suspect(check), check.nodes, arbiter))
+        ordinary = [_followed(case, lead, arbiter) for lead in check.leads if not lead.extreme]
+        with case.executor.within(min(_FOR_EXTREMES, case.executor.seconds_left)):
+            extreme = [_followed(case, lead, arbiter) for lead in check.leads if lead.extreme]
         progress.end(check.verdict)
-    return check
+    return replace(check, leads=(*ordinary, *extreme))
+
+
+def _followed(case: Case, lead: Lead, arbiter: Arbiter) -> Lead:
+    """Its remedy must leave the audit's own workload clean too."""
+    if lead.faults:
+        return lead
+    faults, remedy = find_faults(lead.case, lead.judgement, None, arbiter), None
+    with suppress(OutOfTime):
+        if faults.remedy and cured(case, faults.remedy.run.configuration):
+            remedy = faults.remedy
+    return replace(lead, faults=replace(faults, remedy=remedy))
 
 
 def _suspect(check: Check) -> Judgement:

@@ -28,7 +28,7 @@ def with_meaning(
     scored = zip(judgement.scores, run.workload.calls, run.outputs, strict=False)
     ranked = sorted(scored, key=lambda each: (each[0].verdict.severity, each[0].error or 0))
     answers, figures = Answers(), defaultdict(list)
-    for call, file in {call: file for _, call, file in ranked}.items():
+    for call, file in {call: file for _, call, file in ranked if not call.variation}.items():
         values = read_values(expected[call.sample]), read_values(file), read_values(call.inputs)
         answers.add(*values)
         for name, figure in _figures(metric, *values).items() if metric else ():

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from epaudit.audit.checking import Check, start_checks
-from epaudit.audit.explaining import explained, with_nodes_checked
+from epaudit.audit.explaining import explained
 from epaudit.audit.external import check_external
+from epaudit.audit.searching import searched
 from epaudit.audit.summary import summarise
 from epaudit.audit.targets import plan_reference, plan_targets
 from epaudit.case.case import Case
@@ -36,6 +37,6 @@ def audit_model(executor: Executor, path: Path, options: Options) -> Audited:
         model, reference, targets, lambda: sample_case(reference, options, path.name)
     )
     external = check_external(case, options)
-    checks = with_nodes_checked(case, [*running, *external], options)
+    checks, search = searched(case, [*running, *external], options)
     checks = explained(case, checks, options)
-    return Audited(summarise(model, case, checks, options), model, case, tuple(checks))
+    return Audited(summarise(model, case, checks, search, options), model, case, tuple(checks))

@@ -5,50 +5,68 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from epaudit.audit.checking import Check
+from epaudit.audit.commands import command_for
 from epaudit.audit.external import EXTERNAL
 from epaudit.case.case import Case
 from epaudit.core.providers import CPU
+from epaudit.explain.faults import Lead
 from epaudit.explain.investigation import Explanation, unexplained
 from epaudit.explain.remedies import fix_code, remedy_of
 from epaudit.explain.triggers import Shown
 from epaudit.model import graph
+from epaudit.model.load import Model
+from epaudit.options import Options
 from epaudit.records import Cause, Fault, SampleResult, TargetResult, Verdict
 from epaudit.runtime.placement import out_of
 from epaudit.verdict.description import described
 from epaudit.verdict.judge import Judgement
 
 
-def explanations(case: Case, check: Check) -> tuple[Explanation, ...]:
+def explanations(case: Case, check: Check) -> list[tuple[Lead, Explanation]]:
     """One for each of its faults, even where nothing more is known than that there is one."""
-    if check.faults and check.faults.found:
-        return check.faults.found
-    nodes, verdict = (
-        tuple(map(unexplained, check.nodes.wrong if check.nodes else ())),
-        check.judgement.verdict,
-    )
-    in_outputs = verdict.fault or (verdict is Verdict.UNSTABLE and not nodes)
-    return (*[Explanation(Shown(case, check.judgement))] * in_outputs, *nodes)
+    own, verdict = Lead(case, check.judgement, faults=check.faults), check.judgement.verdict
+    nodes = tuple(map(unexplained, check.nodes.wrong if check.nodes else ()))
+    has_fault = nodes or any(not lead.extreme for lead in check.leads)
+    in_outputs = verdict.fault or (verdict is Verdict.UNSTABLE and not has_fault)
+    known = check.faults.found if check.faults and (in_outputs or nodes) else ()
+    known = known or (*[Explanation(Shown(case, check.judgement))] * in_outputs, *nodes)
+    found, blamed = [(own, each) for each in known], set[str]()
+    for lead in sorted(check.leads, key=lambda lead: lead.extreme):
+        for each in (lead.faults and lead.faults.found) or [
+            Explanation(Shown(lead.case, lead.judgement))
+        ]:
+            blamed.update(*(other.located.values for _, other in found if other.located))
+            if not (each.located and blamed & each.located.values):
+                found.append((lead, each))
+    return found
 
 
-def result_of(case: Case, check: Check, pictures: bool) -> TargetResult:
-    """`pictures` asks for them of clean outputs too."""
-    judgement, run = check.judgement, check.judgement.run
+def result_of(model: Model, case: Case, check: Check, given: Options) -> TargetResult:
+    """Its outputs are those of the case's own workload."""
+    judgement, run, pictures = check.judgement, check.judgement.run, given.pictures
     configuration, failure, verdict = run.configuration, run.failure, check.verdict
-    faults = tuple(_fault(case, check, each) for each in explanations(case, check))
+    found = explanations(case, check)
+    faults = tuple(
+        _fault(case, check, lead, each, command_for(each, model, case, check, given))
+        for lead, each in found
+    )
+    # What makes it a fault, where its own workload is clean.
+    hidden = found[0] if verdict.fault and not judgement.verdict.fault else None
     options = run.settings["providers"][0][1] if run.settings else {}
     cache = str(configuration.cache or "<cache>")
-    scores = judgement.by_sample if len(case.labels) > 1 else {}
+    scores = judgement.by_sample if case.labels[1:] else {}
+    outputs = () if verdict is Verdict.SKIPPED else described(case.expected, judgement, pictures)
     is_slow = failure and failure.symptom == "hang"
     return TargetResult(
         target=check.target.label,
         verdict=verdict,
-        reason=_node_reason(check) or _reason(case, judgement),
-        outputs=() if verdict is Verdict.SKIPPED else described(case.expected, judgement, pictures),
+        reason=_hidden_reason(check, *hidden) if hidden else reason_of(case, judgement),
+        outputs=tuple(replace(output, sample=_sample(case, output.sample)) for output in outputs),
         provider="" if check.target.label == EXTERNAL else configuration.provider,
         precision=configuration.precision,
         required=check.target.required,
-        symptom="values" if _node_reason(check) else judgement.symptom,
-        sample=judgement.sample,
+        symptom=(hidden[1].smallest.fault if hidden else judgement).symptom,
+        sample=_sample(case, judgement.sample),
         fix="raise --timeout, if it is only slow" if is_slow else failure.fix if failure else "",
         log=failure.log if failure else "",
         options={key: value.replace(cache, "<cache>") for key, value in options.items()},
@@ -67,6 +85,7 @@ def result_of(case: Case, check: Check, pictures: bool) -> TargetResult:
                 label=case.labels[sample], verdict=score.verdict, relative_error=score.error
             )
             for sample, score in scores.items()
+            if sample < len(case.labels)
         ),
         notes=(
             *_notes(case, judgement),
@@ -82,11 +101,12 @@ def result_of(case: Case, check: Check, pictures: bool) -> TargetResult:
     )
 
 
-def _fault(case: Case, check: Check, found: Explanation) -> Fault:
-    judgement, cure, ruling = check.judgement, found.cure, found.ruling
-    clean = check.faults.remedy if check.faults else None
+def _fault(case: Case, check: Check, lead: Lead, found: Explanation, command: str) -> Fault:
+    judgement, cure, ruling = lead.judgement, found.cure, found.ruling
+    clean, call = lead.faults.remedy if lead.faults else None, found.shown.fault
+    variation = call.variation if len(found.shown.case.workload.samples) == 1 else ""
     affected = {sample for sample, score in judgement.by_sample.items() if not score.verdict.clean}
-    cause, culprit = check.cause, None
+    cause, culprit = None if check.target.label != EXTERNAL else check.cause, None
     if cure:
         cause = Cause(
             kind=cure.kind,
@@ -104,31 +124,51 @@ def _fault(case: Case, check: Check, found: Explanation) -> Fault:
             arbiter=ruling.words,
         )
     return Fault(
-        inputs="ordinary" if case.generated else "given",
-        trigger=found.shown.trigger,
+        inputs="extreme"
+        if lead.extreme
+        else "ordinary"
+        if case.generated or call.variation or found.trigger
+        else "given",
+        trigger=found.trigger.words
+        if found.trigger
+        else ", in ".join(filter(None, (variation, found.shown.trigger))),
+        nearby=found.trigger.nearby if found.trigger else "",
+        command=command,
         cause=cause,
         culprit=culprit,
         remedy=remedy_of(clean.run) if clean else None,
-        sample=found.smallest.fault.sample,
+        sample=_sample(case, found.smallest.fault.sample),
     )
 
 
-def _node_reason(check: Check) -> str:
-    """Where only the check of the nodes shows a fault."""
-    if check.judgement.verdict.fault or not (check.nodes and check.nodes.wrong):
-        return ""
+def _sample(case: Case, number: int) -> int:
+    """A variation is one of the first."""
+    return number if number < len(case.labels) else 0
+
+
+def _hidden_reason(check: Check, lead: Lead, found: Explanation) -> str:
+    if found.cure and found.cure.kind == "shared":
+        words = reason_of(found.smallest.case, found.smallest.fault)
+        return f"it agrees with the reference, and both are wrong. {words}"
+    if lead.judgement is not check.judgement:
+        return reason_of(lead.case, lead.judgement)
+    assert check.nodes
     first = check.nodes.wrong[0]
-    assert first.fault.worst
+    words = first.fault.worst.reason if first.fault.worst else ""
     return (
-        f"{graph.label(first.nodes[-1])} is wrong on its own inputs: {first.fault.worst.reason}. "
-        "In the outputs, rounding hides that"
+        f"{graph.label(first.nodes[-1])} is wrong on its own inputs: {words}. In the outputs, "
+        "rounding hides that"
     )
 
 
-def _reason(case: Case, judgement: Judgement) -> str:
+def reason_of(case: Case, judgement: Judgement) -> str:
+    """The verdict's reason, in one line."""
     failure, worst = judgement.failure, judgement.worst
     if failure:
         doing = f"while {'running' if failure.stage == 'run' else 'loading'} the model"
+        doing += f" on {judgement.variation}" * (
+            failure.stage == "run" and bool(judgement.variation)
+        )
         if failure.stage == "start":
             return failure.message
         raised = failure.symptom == "error"
@@ -137,8 +177,10 @@ def _reason(case: Case, judgement: Judgement) -> str:
         return "bit for bit the reference"
     if worst.verdict.clean:
         return worst.reason
-    where = f" ({case.labels[worst.sample] or f'sample {worst.sample}'})" if case.labels[1:] else ""
-    return f"{worst.name}: {worst.reason}{where}"
+    where = judgement.variation
+    if not where and case.labels[1:]:
+        where = case.labels[worst.sample] or f"sample {worst.sample}"
+    return f"{worst.name}: {worst.reason}{f' ({where})' if where else ''}"
 
 
 def _notes(case: Case, judgement: Judgement) -> Iterator[str]:

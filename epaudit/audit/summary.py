@@ -7,9 +7,11 @@ from msgspec.structs import replace
 
 from epaudit.audit import conclusion
 from epaudit.audit.checking import Check
+from epaudit.audit.coverage import coverage_of
 from epaudit.audit.distances import distances
 from epaudit.audit.meanings import with_meaning
 from epaudit.audit.results import result_of
+from epaudit.audit.searching import Search
 from epaudit.case.case import Case
 from epaudit.core.providers import CPU
 from epaudit.model.halving import holds_narrow_floats
@@ -22,25 +24,31 @@ from epaudit.system.machine import describe_machine
 from epaudit.text import listed
 
 
-def summarise(model: Model, case: Case, checks: Sequence[Check], options: Options) -> Audit:
+def summarise(
+    model: Model, case: Case, checks: Sequence[Check], search: Search, options: Options
+) -> Audit:
     """The record, before it is redacted."""
     reference = case.reference.configuration
     runtime = case.expected.runtime or case.executor.installed(reference).runtime
     results = _cache_checked(
         [
-            with_meaning(result_of(case, c, options.pictures), case, c.judgement, options.metric)
+            with_meaning(result_of(model, case, c, options), case, c.judgement, options.metric)
             for c in checks
         ]
     )
     scores = {choice.scores for choice in case.envelope.choices.values()}
     varying = tuple(sorted(case.envelope.varying - scores))
-    finding = (
-        f"the reference gave other values of {listed(varying)} for the same inputs: a race or "
-        "stale memory in its kernels. None of that was taken for rounding"
+    warnings = (
+        *case.warnings,
+        *_about_the_reference(case, varying),
+        *search.doubts,
+        *search.warnings,
     )
+    doubt = "The reference does not repeat itself." if varying else ""
+    doubt = doubt or ("The reference is in doubt." if search.doubts else "")
     machine = _machine(case, checks, runtime)
     gpu_idle = not options.targets and conclusion.gpu_left_idle(results, machine)
-    code, words = conclusion.conclude(results, gpu_idle, bool(case.warnings), bool(varying))
+    code, words = conclusion.conclude(results, gpu_idle, bool(warnings), doubt)
     return Audit(
         schema=SCHEMA,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -52,16 +60,27 @@ def summarise(model: Model, case: Case, checks: Sequence[Check], options: Option
         reference_runtime=runtime,
         fingerprint=machine,
         inputs=case.inputs,
-        samples=len(case.workload.samples),
+        samples=len(case.samples),
         results=results,
         exit_code=code,
         conclusion=words,
         command=options.command,
         notes=tuple(_model_notes(model, reference.traits is CPU)),
-        warnings=(*case.warnings, *[finding] * bool(varying)),
+        warnings=warnings,
+        coverage=coverage_of(case, checks, search, options),
         reference_varies=varying,
         distances=distances(checks),
     )
+
+
+def _about_the_reference(case: Case, varying: Sequence[str]) -> Iterator[str]:
+    if varying:
+        yield (
+            f"the reference gave other values of {listed(varying)} for the same inputs: a race or "
+            "stale memory in its kernels. None of that was taken for rounding"
+        )
+    if case.varier and case.varier.crashes:
+        yield f"the reference crashes on {', '.join(case.varier.crashes)}, which was left out"
 
 
 def _machine(case: Case, checks: Sequence[Check], reference: Runtime) -> Fingerprint:

@@ -1,5 +1,7 @@
-"""Replaces each If by the branch that a case takes, so that its inside can be looked at."""
+"""Which branch of each If a case takes; and the case with each If replaced by that branch."""
 
+from collections import defaultdict
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 
@@ -7,25 +9,76 @@ import numpy as np
 
 from epaudit.case.case import Case
 from epaudit.case.envelope import DrawnEnvelope
-from epaudit.core.run import RunFailed, Workload
+from epaudit.case.reference import Reference
+from epaudit.core.run import Call, RunFailed, Workload
 from epaudit.core.stored import read_values
+from epaudit.model import graph
 from epaudit.model.cutting import with_outputs
+from epaudit.model.proto import GraphProto, ModelProto
 from epaudit.model.scopes import with_branches
+
+Branch = tuple[str, bool]  # an If's first output, and its condition
 
 
 def along_branches(case: Case) -> Case:
     """An If stays where the samples take both its branches."""
     reference, model = case.reference, case.reference.proto
     with suppress(RunFailed):
-        while model and (asked := {n.input[0] for n in model.graph.node if n.op_type == "If"}):
-            conditions = reference.rewrite(with_outputs(model, sorted(asked)))
-            run = case.executor.execute(conditions, Workload(case.workload.samples)).succeeded()
-            seen = [read_values(file) for file in run.outputs]
-            ways = {name: {bool(np.asarray(each[name]).all()) for each in seen} for name in asked}
-            if not (taken := {name: way.pop() for name, way in ways.items() if len(way) == 1}):
+        while model and (seen := _conditions(reference, model, case.workload.samples)):
+            if not (taken := dict(set.intersection(*map(set, seen)))):
                 break
             model = with_branches(model, taken)
     if model is None or model is reference.proto:
         return case
     flat = reference.of(model)
     return replace(case, reference=flat, envelope=DrawnEnvelope(flat))
+
+
+def branches_taken(reference: Reference, calls: Sequence[Call]) -> set[Branch]:
+    """Those that any of the calls takes, apart from any inside a loop."""
+    found: set[Branch] = set()
+    pending = [(reference.proto, calls)] if reference.proto else []
+    with suppress(RunFailed):
+        while pending:
+            model, some = pending.pop()
+            ways = defaultdict(list)
+            for call, way in zip(some, _conditions(reference, model, some), strict=False):
+                ways[way].append(call)
+            for way, same in ways.items():
+                ifs = (node for node in model.graph.node if node.op_type == "If")
+                found |= {(node.output[0], dict(way)[node.input[0]]) for node in ifs}
+                pending.append((with_branches(model, dict(way)), same))
+    return found
+
+
+def untaken(reference: Reference, taken: Set[Branch]) -> list[str]:
+    """In words: the outermost branches that are not among those, where an input decides."""
+    if (model := reference.proto) is None or not taken:
+        return []
+    variable = graph.dependents(model.graph, graph.fed_names(model.graph), through_shapes=True)
+
+    def inside(scope: GraphProto) -> list[str]:
+        found = []
+        for node in (each for each in scope.node if each.op_type == "If"):
+            for word, way in (("then", True), ("else", False)):
+                if (node.output[0], way) in taken and (
+                    a := graph.attribute(node, f"{word}_branch")
+                ):
+                    found += inside(a.g)
+                elif node.input[0] in variable:
+                    found.append(f"the {word} branch of {graph.label(node)}")
+        return found
+
+    return inside(model.graph)
+
+
+def _conditions(
+    reference: Reference, model: ModelProto, calls: Sequence[Call]
+) -> list[tuple[tuple[str, bool], ...]]:
+    """For each call, those of the top-level Ifs; or nothing, if there is none."""
+    if not (asked := sorted({node.input[0] for node in model.graph.node if node.op_type == "If"})):
+        return []
+    asking = reference.rewrite(with_outputs(model, asked))
+    run = reference.executor.execute(asking, Workload(tuple(calls))).succeeded()
+    seen = map(read_values, run.outputs)
+    return [tuple((name, bool(np.asarray(each[name]).all())) for name in asked) for each in seen]

@@ -1,11 +1,12 @@
 """A workload with its right answers. Any configuration can be checked against it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from epaudit.case.envelope import DrawnEnvelope
 from epaudit.case.reference import Reference
+from epaudit.case.varying import Answered, Varier
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import Call, Run, RunFailed, Workload
 from epaudit.records import InputInfo
@@ -28,6 +29,8 @@ class Case:
     labels: tuple[str, ...] = ()  # the swept sizes of each
     generated: bool = False
     warnings: tuple[str, ...] = ()
+    varier: Varier | None = None
+    steering: frozenset[Call] = frozenset()  # the variations that take other branches
 
     @classmethod
     def of(
@@ -50,9 +53,27 @@ class Case:
         """With other calls of the same samples."""
         return replace(self, workload=Workload(tuple(calls), concurrency))
 
+    @property
+    def samples(self) -> tuple[Call, ...]:
+        """One call for each, without the variations."""
+        return tuple(call for call in self.workload.samples if not call.variation)
+
+    def plus(self, answers: Iterable[Answered]) -> Self:
+        """With a call of each of these too."""
+        new = {each.call: each.outputs for each in answers}
+        known = dict(zip(self.expected.workload.calls, self.expected.outputs, strict=True)) | new
+        expected = replace(
+            self.expected, workload=Workload(tuple(known)), outputs=tuple(known.values())
+        )
+        return replace(self, expected=expected, workload=Workload((*self.workload.calls, *new)))
+
+    def only(self, answers: Sequence[Answered]) -> Self:
+        """With a call of each of these, and no others."""
+        return self.plus(answers).on(each.call for each in answers)
+
     def onset(self, affected: Collection[int]) -> str | None:
         """The first size of a sweep with one of these samples, unless the sweep starts there."""
-        first = self.labels[min(affected)] if affected and self.labels else None
+        first = next((label for n, label in enumerate(self.labels) if n in affected), None)
         return first if first and first != self.labels[0] else None
 
     def check(self, configuration: Configuration) -> Judgement:

@@ -22,7 +22,7 @@ from epaudit.verdict.draws import Draw
 from epaudit.verdict.repeats import movements, unsteady
 from epaudit.verdict.ties import tie_unit, untangle
 
-_QUICK_SECONDS, _SLOW_SECONDS = 0.5, 5
+_INSTANT_SECONDS, _QUICK_SECONDS, _SLOW_SECONDS = 0.05, 0.5, 5
 _AS_BEFORE = 2
 _UNROUNDED = Step(0, 0.0)
 
@@ -116,7 +116,8 @@ class DrawnEnvelope:
             return None  # a rounded value was an index or a size
         is_slow = time.monotonic() - started > _QUICK_SECONDS
         is_usual = is_slow and self._is_as_before(call, rounding, step, moved)
-        varying = set() if is_usual else self._varying(call, rounding, step, moved, is_first)
+        bases = (2 if time.monotonic() - started < _INSTANT_SECONDS else 1) * is_first
+        varying = set() if is_usual else self._varying(call, rounding, step, moved, bases)
         if self.ranks or not self.off_grid:  # a node that does not rank cannot swap rows
             got = read_values(moved)
             ordered = untangle(read_values(base), got, tie_unit(rounding), self.ranks)
@@ -135,12 +136,12 @@ class DrawnEnvelope:
         return False
 
     def _varying(
-        self, call: Call, rounding: Rounding, step: Step, moved: Path, is_first: bool
+        self, call: Call, rounding: Rounding, step: Step, moved: Path, bases: int
     ) -> set[str]:
         # A race shows in one run of a pair; stale memory, in the unrounded run after others.
-        again = self._run(call, rounding, step, *[_UNROUNDED] * is_first)
-        varying = set().union(*map(unsteady, (moved, self._bases[call]), again))
-        for file in again:
+        again = self._run(call, rounding, step, *[_UNROUNDED] * bases)
+        varying = set().union(*map(unsteady, (moved, *[self._bases[call]] * bases), again))
+        for file in set(again):
             file.unlink()
         self.varying |= varying
         if varying:

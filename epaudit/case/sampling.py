@@ -2,23 +2,29 @@
 
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from epaudit import progress
 from epaudit.case.case import Case
 from epaudit.case.envelope import DrawnEnvelope
+from epaudit.case.ordinary import with_variations
 from epaudit.case.reference import Reference
 from epaudit.case.refusals import rejected, unusable
-from epaudit.core.configuration import ONE_THREAD
+from epaudit.case.varying import Answered, Varier
+from epaudit.core.configuration import DIMENSIONS, ONE_THREAD
 from epaudit.core.run import Call, Failure, Run, Workload
 from epaudit.core.stored import read_values
+from epaudit.inputs.changes import changes_for
 from epaudit.inputs.samples import Sample, Sampler
-from epaudit.inputs.sizes import PLANS
+from epaudit.inputs.sizes import PLANS, Plan
+from epaudit.inputs.solving import proposals
+from epaudit.inputs.variations import Variation
 from epaudit.model.signature import input_slots
-from epaudit.model.values import Array
+from epaudit.model.values import Array, Values
 from epaudit.options import Options
 from epaudit.text import listed
 from epaudit.verdict.limits import Limits
@@ -27,6 +33,7 @@ from epaudit.verdict.spread import flatten
 
 _CONCURRENT_ROUNDS = 8  # threads must meet several times for a race to show
 _REPEATS, _REPEAT_SECONDS = 10, 0.2
+_PROPOSALS, _SOLVING_SECONDS = 2000, 20
 
 
 def sample_case(reference: Reference, options: Options, name: str) -> Case:
@@ -39,8 +46,52 @@ def sample_case(reference: Reference, options: Options, name: str) -> Case:
     limits.check([slot.name for slot in opened.gives])
     slots = input_slots(reference.proto) if reference.proto else list(opened.takes)
     sampler = Sampler(reference.proto, slots, options)
+    plan, samples, run, seconds = _accepted(reference, sampler)
+    run, envelope = _steadied(reference, run, seconds)
+    left_out, first = sampler.gatherer.ignored, samples[0]
+    unknown = [f"the model has no input for {listed(left_out)}, which was left out"]
+    case = Case(
+        envelope.reference,
+        run,
+        run.workload,
+        envelope,
+        limits,
+        inputs=first.inputs,
+        labels=tuple(sample.label for sample in samples),
+        generated=bool(first.generated),
+        warnings=(*_dull_outputs(run), *(unknown if left_out else ())),
+    )
+    varier = partial(_varier, case, sampler, plan, first)
+    if first.generated and options.varies:
+        case = with_variations(replace(case, varier=(made := varier())), made)
+    elif options.deep:
+        case = replace(case, varier=varier())
+    executor.release(reference.configuration)
+    return replace(case, workload=workload_of(case.workload.calls, options))
+
+
+def workload_of(samples: Sequence[Call], options: Options) -> Workload:
+    """What the targets get. With several threads, the samples go round until all are busy."""
+    threads = options.concurrency or 1
+    rounds = max(-(-len(samples) // threads), _CONCURRENT_ROUNDS if threads > 1 else 1)
+    return Workload(tuple(itertools.islice(itertools.cycle(samples), rounds * threads)), threads)
+
+
+def _accepted(reference: Reference, sampler: Sampler) -> tuple[Plan, list[Sample], Run, float]:
+    """The plan, its samples without their values, the reference's run, and a call's seconds."""
+    executor = reference.executor
     refusals: dict[object, tuple[Sample, Failure]] = {}
-    for plan in PLANS:
+
+    def plans() -> Iterator[Plan]:
+        yield from PLANS
+        refused, failure = next(iter(refusals.values()))
+        deadline = time.monotonic() + _SOLVING_SECONDS
+        solved = proposals(reference.proto, sampler.slots, refused.knobs, failure.message)
+        for sizes in itertools.islice(solved, _PROPOSALS):
+            if time.monotonic() < deadline:
+                yield {**PLANS[0], **sizes}
+
+    for plan in plans():
         stream = sampler.samples(plan)
         if (first := next(stream)).inputs in refusals:
             continue
@@ -51,33 +102,38 @@ def sample_case(reference: Reference, options: Options, name: str) -> Case:
         started = time.monotonic()
         run = executor.execute(reference.configuration, Workload(tuple(calls)))
         if run.failure is None:
-            run, envelope = _steadied(reference, run, (time.monotonic() - started) / len(calls))
-            executor.release(reference.configuration)
-            left_out = sampler.gatherer.ignored
-            unknown = [f"the model has no input for {listed(left_out)}, which was left out"]
-            return Case(
-                envelope.reference,
-                run,
-                workload_of(calls, options),
-                envelope,
-                limits,
-                inputs=first.inputs,
-                labels=tuple(sample.label for sample in samples),
-                generated=bool(first.generated),
-                warnings=(*_dull_outputs(run), *(unknown if left_out else ())),
-            )
+            return plan, samples, run, (time.monotonic() - started) / len(calls)
         if run.outputs or not first.generated or run.failure.symptom != "error":
-            raise rejected(samples[len(run.outputs)], slots, run.failure)
+            raise rejected(samples[len(run.outputs)], sampler.slots, run.failure)
         refusals[first.inputs] = samples[0], run.failure
+        for call in calls:
+            call.inputs[0].unlink()
     refused, failure = next(iter(refusals.values()))
-    raise rejected(refused, slots, failure)
+    raise rejected(refused, sampler.slots, failure)
 
 
-def workload_of(samples: Sequence[Call], options: Options) -> Workload:
-    """What the targets get. With several threads, the samples go round until all are busy."""
-    threads = options.concurrency or 1
-    rounds = max(-(-len(samples) // threads), _CONCURRENT_ROUNDS if threads > 1 else 1)
-    return Workload(tuple(itertools.islice(itertools.cycle(samples), rounds * threads)), threads)
+def _varier(case: Case, sampler: Sampler, plan: Plan, first: Sample) -> Varier:
+    """It leaves alone what the user fixed. A search may change given values, though."""
+    options = sampler.options
+    given = {info.name for info in first.inputs} - set(first.generated)
+    fixed = {*options.ranges, *(given if first.generated and options.varies else ())}
+    present = [s for s in sampler.slots if s.name not in fixed and not s.overridable]
+    # These settings tie a session to its shapes.
+    tied = any(word in key for key in options.options for word in ("shape", "graph"))
+    is_tied = tied or DIMENSIONS in options.session or options.engine_cache or options.variation
+
+    def make(sizes: Mapping[str, int]) -> Values:
+        return sampler.first({**plan, **sizes}).values
+
+    return Varier(
+        case.reference,
+        make,
+        {} if is_tied else first.knobs,
+        changes_for(case.reference.proto, present, sampler.roles),
+        Answered(Variation(""), case.workload.calls[0], case.expected.outputs[0]),
+        options.seed,
+        len(case.labels),
+    )
 
 
 def _steadied(reference: Reference, run: Run, seconds: float) -> tuple[Run, DrawnEnvelope]:

@@ -18,6 +18,7 @@ class Call:
 
     inputs: tuple[Path, ...]
     sample: int = 0  # calls of one sample have the same inputs
+    variation: str = ""  # its name, if epaudit has added it to the samples
 
 
 @dataclass(frozen=True)

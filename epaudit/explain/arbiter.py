@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from textwrap import shorten
@@ -72,6 +73,17 @@ class Arbiter:
         if reference:
             return Ruling("target", "onnx.reference agrees with the reference", values)
         return Ruling("reference", "onnx.reference agrees with the target", values)
+
+    def of_nodes(self, nodes: Path, values: Path) -> Path | None:
+        """The outputs of a model's nodes, each worked out alone from `values`."""
+        if not self._process.alive:
+            self._process = self._launch()
+        output = self.executor.store.new_path(".values")
+        request = {"do": "nodes", "model": nodes, "values": values, "output": output}
+        with suppress(RunFailed):
+            self.executor.ask(self._process, request, "run", _SECONDS)
+            return output
+        return None
 
     def _launch(self) -> Process:
         variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}

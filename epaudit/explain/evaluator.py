@@ -1,5 +1,7 @@
 """Runs a small graph with onnx.reference. A child process: it is slow to load and may not end."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,11 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from epaudit.core.stored import read_values
+from epaudit.explain.attention import GroupQueryAttention
 from epaudit.model import graph
 from epaudit.worker import serving, wire
 
+_MOST_VALUES = 1 << 21
 _FIRST_DEQUANTIZE = 19  # onnx.reference has no DequantizeLinear for earlier opsets
 
 
@@ -24,6 +28,13 @@ class BatchNormalization(OpRun):
         return (((x - mean) / np.sqrt(variance + epsilon) * scale + bias).astype(x.dtype),)
 
 
+def _alone(node: onnx.NodeProto, inputs: Iterable[str]) -> onnx.GraphProto:
+    fed = [onnx.ValueInfoProto(name=name) for name in inputs]
+    return onnx.GraphProto(
+        node=[node], input=fed, output=[onnx.ValueInfoProto(name=node.output[0])]
+    )
+
+
 class Evaluator:
     def run(self, model: str, inputs: list[str], output: str) -> None:
         proto = onnx.load(model)
@@ -31,11 +42,31 @@ class Evaluator:
         if "DequantizeLinear" in ops and graph.opset(proto) < _FIRST_DEQUANTIZE:
             proto = version_converter.convert_version(proto, _FIRST_DEQUANTIZE)
         overrides: list[type[OpRun]] = [BatchNormalization] if graph.opset(proto) < 14 else []
+        overrides.append(GroupQueryAttention)
         feed = read_values(map(Path, inputs), {value.name for value in proto.graph.input})
         with np.errstate(all="ignore"):
             values = ReferenceEvaluator(proto, new_ops=overrides).run(None, feed)
         names = [value.name for value in proto.graph.output]
         wire.write(Path(output), dict(zip(names, values, strict=True)))
+
+    def nodes(self, model: str, values: str, output: str) -> None:
+        """Each node alone, in float64, on finite inputs from `values`. Others are left out."""
+        proto, results = onnx.load(model), {}
+        opsets = {"": graph.opset(proto)}
+        for node in proto.graph.node:
+            given = {
+                n: np.asarray(v)
+                for n, v in read_values(Path(values), {*node.input, node.output[0]}).items()
+            }
+            like = given.pop(node.output[0])
+            most = _MOST_VALUES // (8 if node.op_type == "Conv" else 1)
+            if all(0 < a.size < most and np.isfinite(a).all() for a in (like, *given.values())):
+                wide = {n: a.astype(float) if a.dtype.kind == "f" else a for n, a in given.items()}
+                with suppress(Exception), np.errstate(all="ignore"):
+                    evaluator = ReferenceEvaluator(_alone(node, wide), opsets=opsets)
+                    (result,) = evaluator.run(None, wide)
+                    results[node.output[0]] = np.asarray(result, like.dtype)
+        wire.write(Path(output), results)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from epaudit.case.case import Case
-from epaudit.core.configuration import Configuration
+from epaudit.core.configuration import DIMENSIONS, Configuration
 from epaudit.core.run import RunFailed
 from epaudit.deep.findings import NodeCheck, WrongNodes
 from epaudit.explain.arbiter import Arbiter
@@ -36,6 +36,16 @@ class Faults:
     found: tuple[Explanation, ...] = ()
     remedy: Judgement | None = None  # a clean run of the whole workload
     notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Lead:
+    """A case in which a target is wrong, and what was found out about that."""
+
+    case: Case
+    judgement: Judgement
+    extreme: bool = False  # its inputs are, so it leaves the verdict alone
+    faults: Faults | None = None
 
 
 def find_faults(
@@ -129,8 +139,7 @@ def _among_nodes(
                 settings = combined(settings, shown.fault.run.configuration, cure)
     yield Faults(tuple(found), None, faults.notes)
     if remedy and all(each.case.check(settings).verdict.clean for each in wrong):
-        seen = case.check(settings)
-        yield Faults(tuple(found), seen if seen.verdict.clean else None, faults.notes)
+        yield Faults(tuple(found), cured(case, settings), faults.notes)
 
 
 def _is_sharp(located: Located) -> bool:
@@ -193,5 +202,12 @@ def _with_remedy(faults: Faults, case: Case, current: Judgement, bluntly: bool =
     candidates = [together] if together != base or current.run.configuration.cache else []
     if bluntly and base.rounding not in ("fp32", "tf32"):
         candidates.append(replace(base, precision="fp32", keep=None))
-    clean = (seen for seen in map(case.check, candidates) if seen.verdict.clean)
-    return replace(faults, remedy=next(clean, None))
+    return replace(faults, remedy=next(filter(None, (cured(case, c) for c in candidates)), None))
+
+
+def cured(case: Case, configuration: Configuration) -> Judgement | None:
+    """A clean run of the whole workload. Fixed shapes need not take the variations."""
+    if configuration.shapes or DIMENSIONS in configuration.session:
+        calls = [call for call in case.workload.calls if not call.variation]
+        case = case.on(calls, case.workload.concurrency) if calls else case
+    return seen if (seen := case.check(configuration)).verdict.clean else None

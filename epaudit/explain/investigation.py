@@ -1,11 +1,12 @@
 """Explains one fault, step by step. What is known when the budget ends is kept."""
 
 from collections.abc import Callable, Set
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from epaudit import progress
 from epaudit.case.case import Case
-from epaudit.core.run import RunFailed
+from epaudit.core.run import Call, RunFailed
 from epaudit.deep.findings import NodeCheck, WrongNodes
 from epaudit.explain.arbiter import NO_RULING, Arbiter, Ruling
 from epaudit.explain.causes import find_cause
@@ -13,13 +14,16 @@ from epaudit.explain.culprit import Located, locate, wrong_twins
 from epaudit.explain.experiments import Cure, Experiments
 from epaudit.explain.optimizers import guilty_optimizers
 from epaudit.explain.ranges import keeping, out_of_range
+from epaudit.explain.shrinking import Shrinking, Trigger
 from epaudit.explain.triggers import Shown, narrow
+from epaudit.inputs.variations import Variation
 from epaudit.model import graph
 from epaudit.records import Experiment, Verdict
 from epaudit.runtime.workspace import OutOfTime
 from epaudit.verdict.judge import Judgement
 
 OUT_OF_TIME = "the explanation ran out of time, so this is the best so far; raise --explain-budget"
+_TO_SHRINK = 0.3
 _FOR_THE_SEARCH = 0.85  # of the time that is left; naming the optimiser and the side take the rest
 
 
@@ -34,6 +38,7 @@ class Explanation:
     ruling: Ruling = NO_RULING
     experiments: tuple[Experiment, ...] = ()
     reproducible: bool = True
+    trigger: Trigger | None = None  # where one of epaudit's own inputs provoked it
     stopped: str = ""  # why it is unfinished
 
     @property
@@ -47,8 +52,57 @@ Step = Callable[[Explanation], Explanation]
 
 def investigate(case: Case, fault: Judgement, arbiter: Arbiter) -> Explanation:
     """The fault that makes a judgement bad."""
-    steps = (_narrowed, _with_cause, _with_culprit, _made_specific, lambda e: _ruled(e, arbiter))
-    return _through(Explanation(Shown(case, fault)), steps)
+    steps = (_with_cause, _with_culprit, _made_specific, lambda e: _ruled(e, arbiter))
+    return _through(_triggered(case, fault), steps)
+
+
+def traced(case: Case, fault: Judgement) -> Explanation:
+    """Its trigger and its culprit, with no cause."""
+    return _through(_triggered(case, fault), (_with_culprit,))
+
+
+def with_trigger(
+    known: Explanation, right: Variation | None, shows: Callable[[Case], bool | None]
+) -> Explanation:
+    """Shown on the smallest input that can be found. `right` is a variation that is clean."""
+    case = known.shown.case
+    if not case.varier or not (wrong := case.varier.made.get(case.workload.calls[0])):
+        return known
+    if not wrong.name and right in (None, wrong):  # nothing sets the usual sample apart
+        return known
+    progress.say("  shrinking the input")
+    with suppress(OutOfTime), case.executor.within(_TO_SHRINK * case.executor.seconds_left):
+        shrinking = Shrinking(case.varier, wrong, lambda answered: shows(case.only([answered])))
+        if (trigger := shrinking.trigger(right)) and trigger.words:
+            smaller = replace(known.shown, case=case.only([trigger.answered]))
+            return replace(known, shown=smaller, trigger=trigger)
+    return known
+
+
+def _triggered(case: Case, fault: Judgement) -> Explanation:
+    seen: dict[Call, Judgement] = {}
+
+    def shows(one: Case) -> bool | None:
+        seen[one.workload.calls[0]] = again = one.check(
+            replace(fault.run.configuration, cache=None)
+        )
+        return True if again.against(fault) == "same" else None if again.verdict.fault else False
+
+    def shrunk(known: Explanation) -> Explanation:
+        if known.shown.trigger or not case.varier:
+            return known
+        made, scores = case.varier.made, zip(fault.run.workload.calls, fault.scores, strict=False)
+        clean = (made[call] for call, score in scores if call in made and score.verdict.clean)
+        usual = (
+            None
+            if case.varier.first.call in fault.run.workload.calls
+            else case.varier.first.variation
+        )
+        named = with_trigger(known, next((each for each in clean if not each.change), usual), shows)
+        again = seen.get(named.shown.case.workload.calls[0], known.shown.fault)
+        return replace(named, shown=replace(named.shown, fault=again))
+
+    return _through(Explanation(Shown(case, fault)), (_narrowed, shrunk))
 
 
 def investigate_unstable(case: Case, fault: Judgement, nodes: NodeCheck | None) -> Explanation:

@@ -45,6 +45,10 @@ def build_reproducer(found: Explanation, anonymous: bool) -> Reproducer:
             wrong = shown.case.reference.prepared(shown.case.reference.configuration)
         right = found.ruling.values if found.ruling.side == "reference" else None
         script = _write(shown, wrong, right) / "reproduce.py"
+        if found.trigger and not anonymous:
+            whole = read_values(found.trigger.answered.call.inputs)
+            write_npz(script.with_name("trigger.npz"), [dict(_arrays(whole))])
+            contents += ", with the model's inputs that provoke it"
         code = launch_script(executor, wrong, script).exit_code(
             2 * _SLOWEST_START + executor.timeout
         )

@@ -15,14 +15,15 @@ _FP32_ERROR = 2.0**-23
 
 def harmless_tf32(case: Case, clean: Judgement, others: Sequence[Judgement]) -> Cause | None:
     """A run with TF32 off is taken from `others`, if one of them is that."""
-    errors = {sample: score.error or 0.0 for sample, score in clean.by_sample.items()}
+    case, scores = case.on(case.samples), clean.by_sample
+    errors = {call.sample: scores[call.sample].error or 0.0 for call in case.samples}
     if max(errors.values()) <= _GAIN * _FP32_ERROR:
         return None
     full = replace(clean.run.configuration, precision="fp32", cache=None)
     twins = (each for each in others if replace(each.run.configuration, cache=None) == full)
     if not (without := next(twins, None) or case.check(full)).verdict.clean:
         return None
-    left = {sample: score.error or 0.0 for sample, score in without.by_sample.items()}
+    left = {n: score.error or 0.0 for n, score in without.by_sample.items() if n in errors}
     if not (affected := [n for n in errors if errors[n] > _GAIN * max(left[n], _FP32_ERROR)]):
         return None
     return Cause(

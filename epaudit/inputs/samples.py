@@ -10,9 +10,10 @@ import numpy as np
 from epaudit.errors import EpauditError
 from epaudit.inputs import images
 from epaudit.inputs.adapt import adapt
+from epaudit.inputs.changes import changes_for
 from epaudit.inputs.generate import Generator, check_size
 from epaudit.inputs.roles import roles
-from epaudit.inputs.sizes import Plan, Sizes
+from epaudit.inputs.sizes import Knob, Plan, Sizes
 from epaudit.inputs.sources import Gathered, Gatherer, Given, read_declared
 from epaudit.model.proto import ModelProto
 from epaudit.model.signature import Slot
@@ -30,6 +31,7 @@ class Sample:
     inputs: tuple[InputInfo, ...]
     label: str  # the swept sizes, where there is a sweep
     generated: tuple[str, ...]
+    knobs: Mapping[str, Knob]
 
 
 class Sampler:
@@ -37,7 +39,20 @@ class Sampler:
         self.model, self.slots, self.options = model, slots, options
         self.roles = roles(model, slots)
         self.gatherer = Gatherer(slots, "input")
+        self._first: Gathered = {}
         self._check()
+        changes = changes_for(model, slots, self.roles) if options.variation else {}
+        self._change = changes.get(options.variation or "")
+        if options.variation and not self._change:
+            raise EpauditError(
+                f"--variation: {options.variation!r} does not suit this model's inputs; use one of "
+                f"{', '.join(map(repr, changes)) or 'the other flags'}"
+            )
+
+    def first(self, plan: Plan) -> Sample:
+        """The first of `samples` again, with another plan."""
+        sizes = Sizes(self.slots, self.roles, plan, _sweep(self.options)[0])
+        return self._sample(self._first, sizes, 0, "")
 
     def samples(self, plan: Plan) -> Iterator[Sample]:
         options = self.options
@@ -48,6 +63,7 @@ class Sampler:
             if options.inputs:
                 given = itertools.islice(self.gatherer.samples(options.inputs), options.samples)
             for number, gathered in enumerate(given):
+                self._first = self._first if number else gathered
                 if number * len(sweep) >= MAX_SAMPLES:
                     raise EpauditError(f"more than {MAX_SAMPLES} samples; give a lower --samples")
                 yield self._sample(
@@ -80,6 +96,10 @@ class Sampler:
             bounds = self.options.ranges.get(slot.name)
             values[slot.name], words = generator.make(slot, self.roles[slot.name], bounds)
             origins[slot.name] = f"generated: {words}"
+        if self._change:
+            values = self._change.of(values, self.options.seed)
+            for name in origins.keys() & set(self._change.inputs):
+                origins[name] += f", then {self.options.variation}"
         inputs = tuple(
             InputInfo(
                 name=s.name,
@@ -91,7 +111,7 @@ class Sampler:
             for s in self.slots
             if s.name in values
         )
-        return Sample(values, inputs, label, tuple(slot.name for slot in missing))
+        return Sample(values, inputs, label, tuple(slot.name for slot in missing), sizes.knobs)
 
     def _fit(self, given: Given, slot: Slot) -> tuple[Value, str]:
         value, changes = given.value, list(given.changes)

@@ -2,11 +2,20 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from epaudit.inputs.roles import Role, channels_last
 from epaudit.model.signature import Slot
 
-Plan = Mapping[str, int]
+Plan = Mapping[str, int]  # by meaning, or by a dimension's own name
+
+
+class Knob(NamedTuple):
+    """A size that epaudit chose, and that nothing else depends on being so."""
+
+    meaning: str
+    size: int
+
 
 # Two batch items show faults that mix items up. 224 is a multiple of 32, as most CNNs need.
 _USUAL = {"batch": 2, "sequence": 128, "side": 224, "past": 16, "audio": 16000, "depth": 32}
@@ -38,13 +47,24 @@ class Sizes:
         self.roles, self.plan = roles, dict(plan)
         self.named = dict(named)
         self.has_past = any(role.kind == "past" for role in roles.values())
+        self.knobs: dict[str, Knob] = {}  # by name, or by meaning for the dimensions without one
+        self._learnt: set[str] = set()
+        for slot in slots:  # the lengths must follow a dimension that the plan names
+            for axis, dim in enumerate(slot.dims or ()):
+                if isinstance(dim, str) and dim in plan and dim not in _USUAL:
+                    self._follow(self._meaning(slot, axis), plan[dim])
         for slot in slots:
             if slot.dims and len(slot.dims) > 1 and slot.dims[0] == 1:
                 self.plan["batch"] = 1  # the other inputs' batch has to match it
+                self._learnt.add("batch")
         for slot in slots:
             self.learn(
                 slot, [named.get(d) if isinstance(d, str) else None for d in slot.dims or ()]
             )
+
+    def _follow(self, meaning: str, size: int) -> None:
+        if meaning in ("batch", "sequence", "past"):
+            self.plan[meaning] = size
 
     def learn(self, slot: Slot, shape: Sequence[int | None]) -> None:
         """Make the other inputs consistent with one whose shape is given."""
@@ -53,8 +73,8 @@ class Sizes:
                 continue
             if dim:
                 self.named.setdefault(dim, size)
-            if (meaning := self._meaning(slot, axis)) in ("batch", "sequence", "past"):
-                self.plan[meaning] = size
+            self._follow(meaning := self._meaning(slot, axis), size)
+            self._learnt.add(meaning)
 
     def shape(self, slot: Slot) -> tuple[int, ...]:
         if slot.dims is None:
@@ -63,6 +83,11 @@ class Sizes:
 
     @property
     def past(self) -> int:
+        if self.has_past and not {"past"} & {
+            *self._learnt,
+            *(k.meaning for k in self.knobs.values()),
+        }:
+            self.knobs["past"] = Knob("past", self.plan["past"])  # of a cache with a fixed size
         return self.plan["past"] if self.has_past else 0
 
     def _size(self, slot: Slot, axis: int, dim: int | str | None) -> int:
@@ -75,12 +100,15 @@ class Sizes:
             size = self.plan["past"] + self.plan["sequence"]
         elif dim and "+" in dim:
             size = sum(self._term(term.strip()) for term in dim.split("+"))
-        elif meaning == "channels":
-            size = usage.channels or 3
-        elif usage.width and axis == len(slot.dims or ()) - 1:
+        elif meaning == "channels" and usage.channels:
+            size = usage.channels
+        elif meaning != "channels" and usage.width and axis == len(slot.dims or ()) - 1:
             size = usage.width
         else:
-            size = self.plan[meaning]
+            key = dim or meaning
+            size = self.plan.get(key, self.plan.get(meaning, 3))
+            if meaning not in self._learnt or meaning == "side":
+                self.knobs[key] = Knob(meaning, size)
         if dim:
             self.named[dim] = size
         return size

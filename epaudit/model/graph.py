@@ -209,6 +209,15 @@ def make_names_unique(graph: GraphProto) -> None:
         seen |= defined(scope)
 
 
+def one_of_each_kind(nodes: Sequence[NodeProto]) -> list[int]:
+    """The position of the first node with each operator and set of attributes."""
+    first: dict[object, int] = {}
+    for index, node in enumerate(nodes):
+        attributes = (each.SerializeToString() for each in node.attribute)
+        first.setdefault((node.op_type, len(node.input), *attributes), index)
+    return list(first.values())
+
+
 def label(node: NodeProto) -> str:
     """A node's name or, for one without, that of its first output."""
     return node.name or next((name for name in node.output if name), node.op_type)

@@ -70,3 +70,25 @@ _FIRST_SETTING = {
 
 def is_setting(node: NodeProto, position: int) -> bool:
     return position >= _FIRST_SETTING.get(node.op_type, position + 1)
+
+
+# onnx.reference works these out by their formulas. It has faults of its own in pools, resizing,
+# normalisation by batch, attention and integer arithmetic.
+_SPECIFIED = _names("""
+    Add Sub Mul Div Pow Sqrt Reciprocal Exp Log Sin Cos Tan Tanh Sigmoid Erf Softsign LeakyRelu
+    Elu HardSigmoid HardSwish Gelu Floor Ceil Round Sign Min Max Sum Mean MatMul Gemm Einsum Conv
+    ReduceSum ReduceMean ReduceL1 ReduceL2 ReduceSumSquare ReduceProd CumSum DFT STFT
+    LayerNormalization InstanceNormalization GlobalAveragePool
+""")
+
+
+def is_specified(node: NodeProto, opset: int) -> bool:
+    """Whether onnx.reference may be believed on this node, with no other opinion."""
+    if node.domain not in ("", "ai.onnx"):
+        return False
+    if node.op_type in (
+        "ScatterND",
+        "ScatterElements",
+    ):  # without it, a repeated index is undefined
+        return any(each.name == "reduction" and each.s != b"none" for each in node.attribute)
+    return node.op_type in _SPECIFIED or (node.op_type in ("Softmax", "LogSoftmax") and opset >= 13)

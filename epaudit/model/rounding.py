@@ -83,6 +83,7 @@ class Rounded:
             *map(_splitter, bits[:4]),
             *((_NARROW_APPROXIMATION, _SUBNORMAL) if is_coarse else (APPROXIMATION, 0)),
             chooser.uniform(*_OFF_GRID),
+            _NARROW_APPROXIMATION * step.local,
             *(step.gain * sign * (-1) ** step.number for sign in signs),
         )
         names = (*self.settings, *self.gains)
@@ -124,9 +125,9 @@ class _Rewrite:
         self.varying = graph.dependents(main, graph.fed_names(main), through_shapes=False)
         self.dtypes, self.bits, self.off_grid = dtypes, bits, off_grid
         self.scores = {choice.scores for choice in choices(model).values()}
-        self.settings = tuple(self.build.input() for _ in range(7))
+        self.settings = tuple(self.build.input() for _ in range(8))
         self.contraction, self.other, self.constant, self.total = self.settings[:4]
-        self.approximation, self.subnormal, self.stretch = self.settings[4:]
+        self.approximation, self.subnormal, self.stretch, self.in_float16 = self.settings[4:]
         self.gains = tuple(self.build.input() for _ in range(_GAINS))
         self.turn = 0
 
@@ -208,16 +209,22 @@ class _Rewrite:
 
     def _nudge(self, node: NodeProto) -> None:
         build, result = self.build, node.output[0]
-        if not self._is_single(result) or result not in self.varying:
+        dtype = self.dtypes.get(result)
+        if dtype not in ("float32", "float16") or result not in self.varying:
             return
-        node.output[0] = exact = build.fresh()
-        step = build.op("Mul", self._gain(), self.approximation)
+        node.output[0] = build.fresh()
+        exact = build.cast(node.output[0], "float32")
+        step = build.op(
+            "Mul", self._gain(), self.approximation if dtype == "float32" else self.in_float16
+        )
         if node.op_type in operators.OFFSET:
-            size = build.op("Abs", build.clip(node.input[0], _LARGEST_OFFSET))
+            size = build.op(
+                "Abs", build.clip(build.cast(node.input[0], "float32"), _LARGEST_OFFSET)
+            )
             step = build.op("Mul", step, build.op("Max", size, build.scalar(1.0)))
         if (middle := operators.APPROXIMATED[node.op_type]) is not None:
             # Inwards by one step at either end of the range, and sideways by half of one.
             inwards = build.op("Mul", build.op("Abs", step), build.scalar(2.0 if middle else 1.0))
             pull = build.op("Mul", build.op("Sub", build.scalar(middle), exact), inwards)
             step = build.op("Add", pull, build.op("Mul", step, build.scalar(0.5)))
-        build.op("Add", exact, step, output=result)
+        build.cast(build.op("Add", exact, step), dtype, output=result)

@@ -5,7 +5,16 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from epaudit.records import Audit, Cause, Culprit, CulpritNode, Fault, TargetResult, Verdict
+from epaudit.records import (
+    Audit,
+    Cause,
+    Coverage,
+    Culprit,
+    CulpritNode,
+    Fault,
+    TargetResult,
+    Verdict,
+)
 
 # The summaries and fixes of other causes can quote a name from the model.
 _PLAIN_CAUSES = {
@@ -22,6 +31,7 @@ _PLAIN_CAUSES = {
     "concurrency",
     "outside",
     "race",
+    "shared",
 }
 _CAUSE_WORDS = {
     "range": "a value leaves the range of fp16",
@@ -38,10 +48,22 @@ def anonymous_audit(audit: Audit) -> Audit:
         inputs=tuple(inputs),
         results=tuple(map(_result, audit.results)),
         command="",
+        coverage=audit.coverage
+        and Coverage(
+            variations=tuple(dict.fromkeys(map(_nameless, audit.coverage.variations))),
+            not_checked=tuple(dict.fromkeys(map(_nameless, audit.coverage.not_checked))),
+        ),
         reference_varies=("withheld",) * len(audit.reference_varies),
         notes=("names, pictures and logs are withheld (--anonymize)",),
         warnings=(f"{withheld} about the inputs or outputs, withheld",) if withheld else (),
     )
+
+
+def _nameless(words: str) -> str:
+    """A variation, a branch or a trigger."""
+    words = re.sub(r"(?<=branch of ).*", "an If", words, flags=re.S)
+    has_names = re.search(r"=|exactly|^any | that is no | (over|under|of) \d", words)
+    return "a certain value or size" if has_names and words != "sizes of 1" else words
 
 
 def _result(result: TargetResult) -> TargetResult:
@@ -64,9 +86,11 @@ def _result(result: TargetResult) -> TargetResult:
     reason, faults = result.reason, result.faults and tuple(map(_fault, result.faults))
     if result.symptom == "error":  # of the other failures, the words are epaudit's own
         reason = "raised an error"
+    elif result.verdict is Verdict.FAILED:
+        reason = reason.partition(" the model on ")[0]
     elif result.verdict is Verdict.DIVERGED and not any(o.verdict.fault for o in outputs):
-        reason = "a node is wrong on its own inputs. In the outputs, rounding hides that"
-    elif result.worst and not result.verdict.clean and result.verdict is not Verdict.FAILED:
+        reason = "it is wrong in a node, or on inputs other than the samples"
+    elif result.worst and not result.verdict.clean:
         reason = f"{result.worst.name}: {result.worst.reason}"
     return replace(
         result,
@@ -98,7 +122,8 @@ def _fault(fault: Fault) -> Fault:
     ):
         remedy, cause = None, cause and replace(cause, fix="")
     culprit = fault.culprit and _culprit(fault.culprit)
-    return replace(fault, cause=cause, culprit=culprit, remedy=remedy)
+    told = {"trigger": _nameless(fault.trigger), "nearby": "", "command": ""}
+    return replace(fault, cause=cause, culprit=culprit, remedy=remedy, **told)
 
 
 def _sizes(label: str) -> str:

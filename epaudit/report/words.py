@@ -17,7 +17,7 @@ from epaudit.records import (
 from epaudit.text import shape_text, some_of
 
 _NAMED_NODES = 20
-_SAME_ANSWERS = 2
+_SAME_ANSWERS, _COVERED = 2, 12
 _LATENCY_CHANGE = 1.3  # below this factor, a few timed runs cannot tell
 
 
@@ -221,10 +221,15 @@ def detail_lines(result: TargetResult) -> list[Line]:
     for number, fault in enumerate(faults, 1):
         lines += [Line("fault", f"{number} of {len(faults)}")] if faults[1:] else []
         lines += _fault_lines(fault)
-    if result.cause and result.cause.fix:
-        lines.append(Line("switch" if result.verdict.clean else "fix", result.cause.fix, code=True))
-    if faults[0].remedy and (flags := remedy_flags(faults[0].remedy)):
-        lines.append(Line("flags", flags, code=True))
+        fix, following = fault.cause and fault.cause.fix, faults[number : number + 1]
+        if fix and not any(each.cause and each.cause.fix == fix for each in following):
+            lines.append(
+                Line(
+                    "fix" if result.faults or not result.verdict.clean else "switch", fix, code=True
+                )
+            )
+            if fault.remedy and (flags := remedy_flags(fault.remedy)):
+                lines.append(Line("flags", flags, code=True))
     lines += [Line("fix", result.fix)] if result.fix else []
     if (placement := result.placement) and result.outputs and placement.share < 0.5:
         lines.append(
@@ -271,7 +276,10 @@ def faults_of(result: TargetResult) -> tuple[Fault, ...]:
 
 def _fault_lines(fault: Fault) -> Iterator[Line]:
     if fault.trigger:
-        yield Line("shows in", fault.trigger)
+        nearby = f"; it is clean with {fault.nearby}" * bool(fault.nearby)
+        yield Line("extreme" if fault.inputs == "extreme" else "trigger", fault.trigger + nearby)
+    if fault.command:
+        yield Line("again", fault.command, code=True)
     if cause := fault.cause:
         tried = some_of([experiment.change for experiment in cause.experiments], 8)
         yield Line(
@@ -343,6 +351,12 @@ def audit_lines(audit: Audit) -> list[Line]:
         ", ".join(settings(r)) for r in audit.results if r.provider and r.target != "reference"
     )
     lines += [Line("settings", text) for text in chosen if text]
+    if coverage := audit.coverage:
+        samples = f"{audit.samples:,} sample{'s' * (audit.samples != 1)}"
+        lines.append(Line("covered", some_of([samples, *coverage.variations], _COVERED)))
+        lines += [Line("left out", some_of(coverage.not_checked, _COVERED))] * bool(
+            coverage.not_checked
+        )
     lines += [Line("note", note) for note in audit.notes]
     lines += [Line("warning", warning) for warning in audit.warnings]
     lines += [Line("warning", f"{f.cause}; {f.fix}") for f in audit.fingerprint.findings]

@@ -57,6 +57,7 @@ def settings_of(
         "device": providers.openvino_device(options) if provider.key == "openvino" else "",
         "session": {**provider.session, **configuration.session},
         "custom_ops": [str(library) for library in configuration.custom_ops],
+        "keeps": not configuration.is_reference,
         "binding": binding if configuration.binding else None,
     }
 

@@ -28,6 +28,7 @@ class RecordedSample(Record, frozen=True, kw_only=True):
     inputs: str
     reference: str
     targets: dict[str, str]
+    variation: str = ""
 
 
 class Baseline(Record, frozen=True, kw_only=True):

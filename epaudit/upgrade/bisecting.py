@@ -12,7 +12,7 @@ from packaging.version import InvalidVersion, Version
 
 from epaudit import progress
 from epaudit.audit.checking import Check, start_checks
-from epaudit.audit.results import result_of
+from epaudit.audit.results import reason_of
 from epaudit.audit.targets import plan_reference, plan_targets
 from epaudit.case.case import Case
 from epaudit.case.sampling import sample_case
@@ -139,8 +139,7 @@ def _step(
         return Step(version=str(version), outcome="skipped", reason=str(error)), False
 
     def reason(check: Check) -> str:
-        result = result_of(case, check, pictures=False)
-        return f"{result.target} {result.verdict}: {result.reason}"
+        return f"{check.target.label} {check.verdict}: {reason_of(case, check.judgement)}"
 
     for check in checks:
         failure = check.judgement.failure

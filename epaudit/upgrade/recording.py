@@ -29,9 +29,9 @@ def save_baseline(path: Path, audited: Audited, options: Options) -> None:
         files[name] = file
         return name
 
-    samples = []
+    samples: list[RecordedSample] = []
     for call, expected in zip(case.workload.samples, case.expected.outputs, strict=True):
-        folder = f"samples/{call.sample}"
+        folder = f"samples/{len(samples)}"
         reference = packed(f"{folder}/reference.values", expected)
         targets = {
             label: reference
@@ -42,7 +42,8 @@ def save_baseline(path: Path, audited: Audited, options: Options) -> None:
         }
         samples.append(
             RecordedSample(
-                label=case.labels[call.sample],
+                label="" if call.variation else case.labels[call.sample],
+                variation=call.variation,
                 inputs=packed(f"{folder}/inputs.values", call.inputs[0]),
                 reference=reference,
                 targets=targets,

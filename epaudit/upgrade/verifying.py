@@ -9,19 +9,26 @@ from pathlib import Path
 from msgspec.structs import replace as changed
 
 from epaudit.audit.checking import Check, start_checks
-from epaudit.audit.explaining import explained, with_nodes_checked
+from epaudit.audit.explaining import explained
 from epaudit.audit.pipeline import Audited
 from epaudit.audit.results import result_of
+from epaudit.audit.searching import searched
 from epaudit.audit.summary import summarise
 from epaudit.audit.targets import CACHED, Target, parse_target, plan_reference, plan_targets
 from epaudit.case.case import Case
 from epaudit.case.envelope import DrawnEnvelope
 from epaudit.case.reference import Reference
 from epaudit.case.sampling import workload_of
+from epaudit.case.varying import Answered, Varier
 from epaudit.core.providers import key_of
 from epaudit.core.run import Call, Run, Workload
+from epaudit.core.stored import read_values
 from epaudit.errors import EpauditError
+from epaudit.inputs.changes import changes_for
+from epaudit.inputs.roles import roles
+from epaudit.inputs.variations import Variation
 from epaudit.model.load import Model, load_model
+from epaudit.model.signature import input_slots
 from epaudit.options import Options
 from epaudit.records import Audit, Difference, History, TargetResult, Upgrade, Verdict
 from epaudit.report.facts import audit_facts, differences
@@ -65,7 +72,7 @@ def verify_baseline(
         lambda: _case(reference, baseline, files, options),
     )
     *checks, last = running
-    checks = with_nodes_checked(case, checks, options)
+    checks, search = searched(case, checks, options)
     checks += [] if last.judgement.verdict.clean else [last]
     drifts = {c.target.label: _drift(case, c, earlier(c.target), baseline, files) for c in checks}
 
@@ -75,7 +82,10 @@ def verify_baseline(
     notes, cuts = [], case if last.judgement.verdict.clean or not options.explain else None
     if cuts := cuts or (_as_recorded(case, model, baseline, options) if same_model else None):
         checks = explained(
-            cuts, checks, options, lambda c: history(c, result_of(case, c, False)).change != "known"
+            cuts,
+            checks,
+            options,
+            lambda c: history(c, result_of(model, case, c, options)).change != "known",
         )
     else:
         notes.append(
@@ -86,7 +96,7 @@ def verify_baseline(
     if given.env and not moved and (pinned := [target.label for target in targets if target.env]):
         warning = f"--env does not move {', '.join(pinned)}; give -t PROVIDER@ENV for that"
         case = replace(case, warnings=(*case.warnings, warning))
-    audit = summarise(model, case, checks, options)
+    audit = summarise(model, case, checks, search, options)
     results = tuple(
         _with_history(result, history(check, result), earlier(check.target))
         for check, result in zip(checks, audit.results, strict=True)
@@ -108,8 +118,14 @@ def _case(
     options: Options,
 ) -> Case:
     """Its right answers are the recorded ones."""
-    calls = tuple(Call((files[sample.inputs],), n) for n, sample in enumerate(baseline.samples))
+    calls = tuple(Call((files[s.inputs],), n, s.variation) for n, s in enumerate(baseline.samples))
     answers = tuple(files[sample.reference] for sample in baseline.samples)
+    slots = input_slots(reference.proto) if reference.proto else []
+    changes = changes_for(reference.proto, slots, roles(reference.proto, slots))
+    first, values = Answered(Variation(""), calls[0], answers[0]), calls[0].inputs
+    varier = Varier(
+        reference, lambda _: read_values(values), {}, changes, first, options.seed, len(calls)
+    )
     return Case(
         reference,
         Run(reference.configuration, Workload(calls), answers),
@@ -117,9 +133,10 @@ def _case(
         DrawnEnvelope(reference),
         Limits(options.atol, options.rtol),
         inputs=baseline.audit.inputs,
-        labels=tuple(sample.label for sample in baseline.samples),
+        labels=tuple(sample.label for sample in baseline.samples if not sample.variation),
         generated=baseline.generated,
         warnings=baseline.audit.warnings,
+        varier=varier if options.deep else None,
     )
 
 

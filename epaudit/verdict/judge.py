@@ -71,6 +71,12 @@ class Judgement:
         return calls[self.worst_call].sample if self.worst_call < len(calls) else 0
 
     @property
+    def variation(self) -> str:
+        """That of the worst call, if it is one."""
+        calls = self.run.workload.calls
+        return calls[self.worst_call].variation if self.worst_call < len(calls) else ""
+
+    @property
     def got(self) -> Path | None:
         """What the worst call returned."""
         return None if self.failure else self.run.outputs[self.worst_call]
@@ -109,9 +115,9 @@ def judge(
     expected, rounding = reference.by_sample, target.configuration.rounding
     worst: dict[str, tuple[OutputResult, int]] = {}
     scores: dict[Path, Score] = {}
-    for position, (call, file) in enumerate(
-        zip(target.workload.calls, target.outputs, strict=False)
-    ):
+    calls, is_shown = target.workload.calls, False
+    has_sample = bool(calls) and not calls[0].variation
+    for position, (call, file) in enumerate(zip(calls, target.outputs, strict=False)):
         if file in scores:
             continue
         got = read_values(file)
@@ -121,8 +127,13 @@ def judge(
         excess = max(result.excess or 0 for result in results)
         scores[file] = Score(furthest.verdict, furthest.relative_error, excess)
         for result in results:
-            if result.name not in worst or badness(result) > badness(worst[result.name][0]):
+            # Beside a sample, a variation only speaks up for a fault, and only the first that does.
+            known, is_added = worst.get(result.name), call.variation and has_sample
+            if is_added and (not result.verdict.fault or is_shown):
+                continue
+            if not known or badness(result) > badness(known[0]):
                 worst[result.name] = replace(result, sample=call.sample), position
+        is_shown |= furthest.verdict.fault
         if len(expected) > 1:
             progress.count("judging", position + 1, len(target.outputs))
     return Judgement(

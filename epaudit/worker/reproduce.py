@@ -69,7 +69,9 @@ def shows(case: dict[str, Any]) -> bool:
         session = session_module.Session(str(model), case)
         for start in range(0, len(case["calls"]), case["concurrency"]):
             files = case["calls"][start : start + case["concurrency"]]
-            for file, (got, _) in zip(files, session.call([feeds[file] for file in files])):
+            # Copies, which are freed after the call, as an application's inputs often are.
+            results = session.call([{n: a.copy() for n, a in feeds[f].items()} for f in files])
+            for file, (got, _) in zip(files, results):
                 limits = case["limits"].items() if file == "inputs.npz" else ()
                 if sum(is_wrong(n, got[n], expected[n], limit) for n, limit in limits):
                     return True

@@ -17,11 +17,16 @@ import onnxruntime as ort
 Values = dict[str, Any]
 
 _WRONG_BUFFER = re.compile("shape|dimension", re.IGNORECASE)
+_KEPT = 1 << 16  # bytes
 _plugins: dict[str, str] = {}
 
 
 class NotRunning(Exception):
     """The session is not, or is no longer, on the provider that was asked for."""
+
+
+class Overwritten(Exception):
+    """A result has changed after the call that returned it."""
 
 
 class _Strict(ort.InferenceSession):  # type: ignore[misc]
@@ -32,12 +37,13 @@ class _Strict(ort.InferenceSession):  # type: ignore[misc]
 
 
 class Session:
-    """`settings` has providers, plugin, device, session, custom_ops and binding."""
+    """`settings` has providers, plugin, device, session, custom_ops, binding and keeps."""
 
     def __init__(self, model: str, settings: dict[str, Any]) -> None:
         self.model, self.settings = model, settings
         self.quiet = ort.RunOptions()
         self.quiet.log_severity_level = 2
+        self._kept: dict[str, tuple[Any, bytes]] = {}
         self._threads = ThreadPoolExecutor(1024)
         self._open()
 
@@ -54,11 +60,21 @@ class Session:
 
         results = list(self._threads.map(timed, range(len(feeds)))) if feeds[1:] else [timed(0)]
         self._check_provider()
+        if self.settings.get("keeps"):
+            self._keep(results[0][0])
         return results
 
     def run(self, feed: Values) -> list[Any]:
         """One plain call."""
         return list(self.session.run(self.names, feed, self.quiet))
+
+    def _keep(self, values: Values) -> None:
+        """Hold on to small results for one more call, as applications do."""
+        for name, (array, bits) in self._kept.items():
+            if array.tobytes() != bits:
+                raise Overwritten(f"a later call overwrote the result {name!r}, which was kept")
+        arrays = {n: v for n, v in values.items() if getattr(v, "nbytes", _KEPT) < _KEPT}
+        self._kept = {n: (a, a.tobytes()) for n, a in arrays.items() if a.dtype.kind != "O"}
 
     def _open(self) -> None:
         settings = self.settings

@@ -1,0 +1,106 @@
+"""Shrinks the variation that shows a fault, and says in the user's terms what it takes."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from epaudit.case.varying import Answered, Varier
+from epaudit.core.run import Call
+from epaudit.inputs.variations import Variation
+
+Shows = Callable[[Answered], bool | None]  # None where a run says neither
+At = Callable[[int], bool | None]
+
+_MULTIPLES = (4, 8, 16, 32, 64)
+_WORTH_SAYING = 16  # a smallest size from which on it is part of the trigger
+
+
+@dataclass(frozen=True)
+class Trigger:
+    """The smallest input that was found to show a fault."""
+
+    answered: Answered
+    words: str
+    nearby: str = ""  # an input like it that was run, and is clean
+
+
+class Shrinking:
+    """Of one variation that shows a fault. `sizes` and `change` show it at every step."""
+
+    def __init__(self, varier: Varier, wrong: Variation, shows: Shows) -> None:
+        self.varier, self.wrong, self._shows = varier, wrong, shows
+        self.sizes, self.change = varier.sizes(wrong), wrong.change
+        self._seen: dict[Call, bool | None] = {}
+
+    def trigger(self, right: Variation | None) -> Trigger | None:
+        """`right` is a clean variation with unchanged values, if one is known."""
+        words, nearby, clean = [], [], self.varier.sizes(right) if right else {}
+        if self.change and self._fails({}, ""):
+            self.change = ""
+        for name in [] if self.change else [n for n in clean if clean[n] != self.sizes[n]]:
+            if self._at(name, clean[name]):
+                self.sizes[name] = clean.pop(name)
+        named = [n for n in clean if clean[n] != self.sizes[n] and not self.change]
+        for name in named:
+            rule, self.sizes[name], near = _rule(
+                name, self.sizes[name], clean[name], partial(self._at, name)
+            )
+            words.append(rule)
+            nearby.append((name, near))
+        for name in (each for each in self.sizes if each not in named):
+            if (least := self._least(name)) > _WORTH_SAYING and self._at(name, least - 1) is False:
+                words.append(f"{name} over {least - 1}")
+                nearby.append((name, least - 1))
+        shown = [f"{name}={size}" for name, size in nearby if self._at(name, size) is False]
+        if self.change:
+            words.insert(0, self.change)
+            shown = ["the usual values"] if self._fails({}, "") is False else shown
+        answered = self._answer({}, self.change)
+        text = ", with ".join(words) or self.wrong.name
+        return Trigger(answered, text, shown[0] if shown else "") if answered else None
+
+    def _least(self, name: str) -> int:
+        sizes = range(1, self.sizes[name])
+        first = next((size for size in sizes[:3] if self._at(name, size)), None)
+        self.sizes[name] = first or 1 + bisect_left(
+            sizes, True, key=lambda n: bool(self._at(name, n))
+        )
+        return self.sizes[name]
+
+    def _at(self, name: str, size: int) -> bool | None:
+        return self._fails({name: size}, self.change)
+
+    def _answer(self, sizes: Mapping[str, int], change: str) -> Answered | None:
+        name = self.wrong.name or "other sizes"
+        return self.varier.answer(Variation(name, {**self.sizes, **sizes}, change))
+
+    def _fails(self, sizes: Mapping[str, int], change: str) -> bool | None:
+        if (answered := self._answer(sizes, change)) is None:
+            return None
+        if answered.call not in self._seen:
+            self._seen[answered.call] = self._shows(answered)
+        return self._seen[answered.call]
+
+
+def _rule(name: str, wrong: int, right: int, at: At) -> tuple[str, int, int]:
+    """Which sizes show it; the smallest of them that was tried; and a clean one beside that."""
+    if at(wrong + 1) is False and at(wrong + 2) and at(wrong + 3) is False and at(wrong + 4):
+        least = next(
+            size for size in (*range(4 - wrong % 2, 10, 2), wrong) if size == wrong or at(size)
+        )
+        return f"any {'odd' if wrong % 2 else 'even'} {name}", least, least + 1
+    for step in _MULTIPLES:
+        up = -(-wrong // step) * step
+        if at(up) is False and at(up + 1) and at(up + step) is False and at(up + 2 * step) is False:
+            return f"a {name} that is no multiple of {step}", min(wrong, up + 1), up
+    power = 1 << wrong.bit_length()
+    if wrong > 4 and at(power) is False and at(power + 1) and at(power * 3 // 4):
+        return f"a {name} that is no power of two", wrong, power
+    between = range(min(wrong, right), max(wrong, right))
+    edge = between.start + bisect_left(between, True, key=lambda n: bool(at(n)) == (wrong > right))
+    if wrong > right and at(edge + 1):
+        return f"{name} over {edge - 1}", edge, edge - 1
+    if wrong < right and (edge == 2 or at(edge - 2)):
+        return f"{name} of 1" if edge == 2 else f"{name} under {edge}", wrong, edge
+    return f"{name} of {wrong}", wrong, right

@@ -1,0 +1,128 @@
+"""Lists the variations of a model's sample, the most telling first."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from epaudit.inputs import changes
+from epaudit.inputs.changes import Change
+from epaudit.inputs.sizes import Knob
+from epaudit.model import graph
+from epaudit.model.proto import ModelProto
+
+# By meaning. The second of each is for a model that refuses the first.
+_SMALL = (
+    {"sequence": 12, "side": 32, "past": 4, "audio": 1600, "depth": 8},
+    {"sequence": 32, "side": 96, "past": 4, "audio": 4000, "depth": 16},
+)
+_ODD = (
+    {"sequence": 13, "side": 33, "past": 5, "audio": 1601, "depth": 9},
+    {"sequence": 37, "side": 99, "past": 5, "audio": 4001, "depth": 17},
+)
+_LARGE = ({"sequence": 1031, "side": 288, "past": 300}, {"sequence": 300})
+_FIRST = (changes.LEFT_PADDING, changes.BLANK)
+_USUAL = (changes.TIES, changes.BELOW, changes.HOLES, changes.UNEVEN)
+_SPANS = re.compile("window|block|stride|kernel|chunk|^k$|length|size")
+_LONGEST_SPAN = 8192
+
+
+@dataclass(frozen=True)
+class Variation:
+    """A sample's sizes, and a change to its values. Sizes that it lacks are the usual ones."""
+
+    name: str
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    change: str = ""
+
+
+Choices = list[Variation]  # for one purpose; the first that the reference accepts is taken
+
+
+class Variations:
+    """`light` is for a model that costs next to nothing to run."""
+
+    def __init__(
+        self,
+        model: ModelProto | None,
+        knobs: Mapping[str, Knob],
+        changes: Mapping[str, Change],
+        light: bool,
+    ) -> None:
+        self.model, self.changes, self.light = model, changes, light
+        self.knobs = {name: knob for name, knob in knobs.items() if knob.meaning != "channels"}
+        self._spread = [name for name, knob in self.knobs.items() if knob.meaning != "batch"]
+
+    def branches(self) -> list[Choices]:
+        """Each is only worth a run if it takes a branch that no other has."""
+        steering = (name for name, change in self.changes.items() if change.steers)
+        halved = {name: max(1, self.knobs[name].size // 2) for name in self._spread}
+        return [[*self._changed(name, past=0), Variation(name, halved, name)] for name in steering]
+
+    def ordinary(self) -> Iterator[Choices]:
+        """Those of every audit, as far as their cost allows."""
+        batch = 3 if self.light else 1
+        if self._spread:
+            yield [Variation("odd sizes", self._sizes(odd, batch=batch)) for odd in _ODD]
+        yield from (self._changed(name) for name in _FIRST if name in self.changes)
+        if self.knobs:
+            ones = dict.fromkeys(self.knobs, 1)
+            but_sides = ones | self._sizes({"side": 32, "audio": 1600, "depth": 8})
+            yield [Variation("sizes of 1", sizes) for sizes in (ones, but_sides)]
+        for span in self._spans():
+            if any(span >= self.knobs[name].size for name in self._spread):
+                yield self._past(span)
+        for name in filter(self.changes.__contains__, _USUAL):
+            yield self._changed(name, **({"past": 0, "batch": 2} if name == changes.UNEVEN else {}))
+        if self._spread and self.light:
+            yield [Variation("large sizes", self._sizes(large, batch=1)) for large in _LARGE]
+
+    def further(self) -> Iterator[Choices]:
+        """The ordinary ones that only a search has time for."""
+        done = (*_FIRST, *_USUAL)
+        for name, change in self.changes.items():
+            if (
+                name not in done
+                and not change.extreme
+                and (not change.steers or name == changes.NEGATED)
+            ):
+                yield self._changed(name)
+        for name, knob in self.knobs.items():
+            for size in (1, 3) if knob.meaning == "batch" else (1, 7):
+                sizes = (self._sizes(small) | {name: size} for small in _SMALL)
+                yield [Variation("each size alone", each) for each in sizes]
+        yield from map(self._past, self._spans() if self._spread else ())
+        if self._spread:
+            yield [Variation("large sizes", self._sizes(large, batch=1)) for large in _LARGE]
+
+    def growing(self) -> list[Variation]:
+        """Each is only for a model that took no time over the one before."""
+        sizes = (self._sizes({"sequence": size}, batch=1) for size in (4099, 40_009))
+        has_length = any(knob.meaning == "sequence" for knob in self.knobs.values())
+        return [Variation("large sizes", each) for each in sizes if has_length and self.light]
+
+    def extreme(self) -> list[Choices]:
+        """Those whose faults leave the verdict alone."""
+        return [self._changed(name) for name, change in self.changes.items() if change.extreme]
+
+    def _sizes(self, by_meaning: Mapping[str, int], **more: int) -> dict[str, int]:
+        wanted = {**by_meaning, **more}
+        return {name: wanted[k.meaning] for name, k in self.knobs.items() if k.meaning in wanted}
+
+    def _changed(self, name: str, **more: int) -> Choices:
+        small = [self._sizes(each, **more) for each in _SMALL]
+        plain = [self._sizes(each) for each in _SMALL] if more else []
+        if not self._spread and not self.light:
+            small = [self._sizes({"batch": 1})]
+        return [Variation(name, sizes, name) for sizes in (*small, *plain, {})]
+
+    def _spans(self) -> list[int]:
+        """Windows, blocks and strides, the longest first."""
+        nodes = graph.all_nodes(self.model.graph) if self.model else ()
+        spanning = (a for node in nodes for a in node.attribute if _SPANS.search(a.name))
+        sizes = {size for each in spanning for size in (each.i, *each.ints)}
+        return sorted((size for size in sizes if 1 < size <= _LONGEST_SPAN), reverse=True)[:3]
+
+    def _past(self, span: int) -> Choices:
+        meanings = ("sequence", "audio", *(["side", "depth"] if span <= 256 else []))
+        sizes = self._sizes(dict.fromkeys(meanings, span + 2), batch=1)
+        return [Variation("sizes past a window or stride", sizes)]

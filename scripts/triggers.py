@@ -1,0 +1,59 @@
+"""Runs cases with known faults, without their inputs, and counts those that are found.
+
+python scripts/triggers.py tests/data/faults tests/data/triggers
+python scripts/triggers.py tests/data/faults tests/data/triggers --deep
+"""
+
+import argparse
+import json
+import os
+import re
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from tabulate import tabulate
+
+import epaudit
+
+
+def row(folder: Path, deep: bool) -> list[object]:
+    """With --deep, a fault that the reference shares is looked for with that reference."""
+    case, started = json.loads((folder / "case.json").read_text()), time.monotonic()
+    env, target = case.get("good_env"), f"{case['provider']}:fp32@{case['bad_env']}"
+    if case["provider"] == "cuda":
+        env, target = None, "cuda:fp32"
+    elif deep and case.get("shared_by_reference"):
+        env, target = case["bad_env"], case["provider"]
+    try:
+        audit = epaudit.compare(folder / "model.onnx", targets=target, env=env, deep=deep)
+    except epaudit.EpauditError as error:
+        return [folder.name, "", str(error)[:100]]
+    (result,) = audit.results
+    faults = (
+        f"{fault.inputs}: {fault.trigger or 'the usual sample'}"
+        f" ({', '.join(node.op for node in fault.culprit.graph[:3]) if fault.culprit else '?'})"
+        for fault in result.faults or ()
+    )
+    found = "; ".join(faults) if result.verdict != "unstable" else ""
+    return [folder.name, result.verdict, found, f"{time.monotonic() - started:.0f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folders", type=Path, nargs="+", help="each holds a folder for each case")
+    parser.add_argument("--deep", action="store_true")
+    parser.add_argument("--only", default="^(?!cuda)", help="a pattern; default: all but CUDA's")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    given = parser.parse_args()
+    cases = (case for folder in given.folders for case in sorted(folder.iterdir()))
+    with ProcessPoolExecutor(given.jobs) as pool:
+        chosen = [case for case in cases if re.search(given.only, case.name)]
+        rows = list(pool.map(partial(row, deep=given.deep), chosen))
+    print(tabulate(rows, ["case", "verdict", "faults", "seconds"], "github"))
+    print(f"\n{sum(bool(each[1] and each[2]) for each in rows)} of {len(rows)} were found")
+
+
+if __name__ == "__main__":
+    main()
