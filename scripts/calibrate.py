@@ -44,7 +44,7 @@ def real_model(model: Path, options: Options) -> list[list[object]]:
             row: list[object] = [model.stem, check.target.label]
             rows.append(row)
             if judgement.failure:
-                row.append(judgement.verdict)
+                row.append(f"{judgement.verdict} {judgement.variation}")
                 continue
             scores, got = judgement.by_sample, judgement.run.by_sample
             verdicts = Counter(score.verdict for score in scores.values())
@@ -58,7 +58,12 @@ def real_model(model: Path, options: Options) -> list[list[object]]:
             ]
             if nodes:
                 wrong = (f"{graph.label(w.nodes[-1])} ({len(w.nodes)})" for w in nodes.wrong)
-                row += [f"{nodes.share:.1%}", "; ".join([*wrong, *nodes.notes])]
+                finds = (
+                    f"{'extreme' if each.extreme else 'FOUND'}: {each.judgement.variation}"
+                    for each in check.leads
+                )
+                row += [f"{nodes.share:.1%}", "; ".join([*wrong, *nodes.notes, *finds])]
+            row[2] = f"{row[2]} ({judgement.variation})" if judgement.variation else row[2]
     print(*rows, sep="\n", file=sys.stderr)
     return rows
 
@@ -69,9 +74,10 @@ def main() -> None:
     parser.add_argument("-t", "--target", action="append", required=True)
     parser.add_argument("--fp16", action="store_true")
     parser.add_argument("--deep", action="store_true", help="check the real models' nodes too")
+    parser.add_argument("--deep-budget", type=float, default=3600)
     parser.add_argument("--env")
     parser.add_argument("--models", type=Path, default=Path("models"))
-    parser.add_argument("--seeds", type=int, default=3, help="generated samples for each model")
+    parser.add_argument("--seeds", type=int, help="samples for each model, in place of variations")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument(
         "--only", default="", help="node tests or models whose names match this pattern"
@@ -88,7 +94,7 @@ def main() -> None:
         fp16=given.fp16,
         fresh=True,
         deep=given.deep,
-        deep_budget=3600,
+        deep_budget=given.deep_budget,
         explain=False,
         timeout=60 if given.part == "nodes" else 900,
         samples=given.seeds if given.part == "models" else None,

@@ -46,7 +46,7 @@ def rows(path: Path, options: Options) -> list[list[object]]:
     found: list[list[object]] = []
     with Planting(options.timeout) as executor:
         reference = plan_reference(executor, load_model(path), options)
-        case = along_branches(sample_case(reference, options, path.name))
+        case = along_branches(sample_case(reference, replace(options, samples=1), path.name))
         assert case.reference.proto
         heavy = [n for n in case.reference.proto.graph.node if n.op_type in ("Conv", "MatMul")]
         executor.name = (node := heavy[len(heavy) // 2]).output[0]

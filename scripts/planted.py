@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -169,7 +170,7 @@ def rows(folder: Path, options: Options, number: int) -> list[list[object]]:
             build.model.graph.ClearField("output")
             build.model.graph.output.append(output.value_info())
             reference = reference.of(build.model)
-        case = sample_case(reference, options, name)
+        case = sample_case(reference, replace(options, samples=1), name)
         return [
             [
                 name,

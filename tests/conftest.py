@@ -27,6 +27,7 @@ def private_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ["EPAUDIT_CACHE_DIR"] = str(shared / "cache")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes would compile anew
 
 
 @pytest.fixture
@@ -73,7 +74,8 @@ def standin(tmp_path_factory):
         folder = tmp_path_factory.mktemp("env")
         venv.create(folder, symlinks=os.name != "nt")
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
-        paths = [*site.getsitepackages(), str(Path(__file__).parent / "standins")]
+        tests = Path(__file__).parent
+        paths = [*site.getsitepackages(), str(tests / "standins"), str(tests.parent)]
         (packages / "standin.pth").write_text("\n".join([*paths, "import fake_runtime\n"]))
         return StandIn(folder).configure(**config)
 

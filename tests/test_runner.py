@@ -152,7 +152,7 @@ def test_a_mistyped_folder_installs_nothing(layers):
 
 
 def test_a_model_that_the_reference_rejects_names_the_flag(tmp_path):
-    model = graphs.model("(float[n] x) => (float[7] y) { y = Reshape(x, seven) }", seven=[7])
+    model = graphs.model("(float[n] x) => (float[1] y) { y = Gather(x, far) }", far=[200_000])
     with pytest.raises(epaudit.EpauditError, match="--dim n=N"):
         epaudit.compare(model, targets="cpu")
-    assert epaudit.compare(model, targets="cpu", dims={"n": 7}).exit_code == 0
+    assert epaudit.compare(model, targets="cpu", dims={"n": 200_001}).exit_code == 0

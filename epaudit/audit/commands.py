@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from epaudit.audit.checking import Check
@@ -17,29 +18,20 @@ def command_for(
     found: Explanation, model: Model, case: Case, check: Check, options: Options
 ) -> str:
     """For a fault that epaudit's own inputs provoked; otherwise the audit's command does."""
-    call = found.shown.case.workload.calls[-1]
     sources = [os.fspath(each) for each in options.inputs if isinstance(each, str | os.PathLike)]
-    if not (found.trigger or call.variation) or len(sources) < len(options.inputs):
+    if not (found.trigger or found.shown.fault.variation) or len(sources) < len(options.inputs):
         return ""
     is_ours = model.path.is_relative_to(case.executor.store.folder)
-    path = (
-        model.path.relative_to(Path.cwd()) if model.path.is_relative_to(Path.cwd()) else model.path
-    )
-    words = [
-        "epaudit",
-        "compare",
-        model.path.name if is_ours else str(path),
-        "-t",
-        check.target.label,
-    ]
+    path = model.path.name if is_ours else _from_here(model.path)
+    words = ["epaudit", "compare", path, "-t", check.target.label]
     flags: dict[str, Sequence[object]] = {
-        "--env": [options.env],
+        "--env": [options.env and _from_here(options.env)],
         "--reference": [options.reference] if options.reference != "cpu" else [],
         "--custom-ops": options.custom_ops,
         "-O": [f"{key}={value}" for key, value in options.options.items()],
         "-S": [f"{key}={value}" for key, value in options.session.items()],
         "--concurrency": [options.concurrency],
-        "--inputs": sources,
+        "--inputs": list(map(_from_here, sources)),
         "--range": [f"{name}={low:g}:{high:g}" for name, (low, high) in options.ranges.items()],
         "--seed": [options.seed],
     }
@@ -58,3 +50,12 @@ def command_for(
     return shlex.join(
         words + ["--binding"] * bool(options.binding) + ["--deep"] * bool(needs_search)
     )
+
+
+def _from_here(text: str | Path) -> str:
+    """A path that is near is made relative, so that no user's name must be taken out of it."""
+    if Path(text).is_absolute():
+        with suppress(ValueError):  # on another Windows drive
+            if Path(relative := os.path.relpath(text)).parts.count("..") <= 2:
+                return relative
+    return str(text)

@@ -16,7 +16,10 @@ def coverage_of(case: Case, checks: Sequence[Check], search: Search, options: Op
     made = {call for run in runs for call in run.workload.calls[: len(run.outputs) + 1]}
     added = (call.variation for call in case.workload.samples if call in made)
     covered = tuple(filter(None, dict.fromkeys([*added, *search.covered])))
-    missed = untaken(case.reference, branches_taken(case.reference, case.workload.samples))
+    taken = branches_taken(case.reference, case.workload.samples)
+    missed = untaken(case.reference, taken)
+    if more := len(untaken(case.reference, taken, by_shapes=True)) - len(missed):
+        missed.append(f"{more} branch{'es' * (more > 1)} that other shapes would take")
     missed += ["real inputs"] * case.generated
     if case.varier and case.varier.variations.knobs:
         wanted = (choices[0].name for choices in case.varier.variations.ordinary())

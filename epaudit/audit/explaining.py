@@ -26,6 +26,7 @@ def explained(
     case: Case,
     checks: Sequence[Check],
     options: Options,
+    arbiter: Arbiter,
     is_news: Callable[[Check], bool] = lambda check: True,
 ) -> list[Check]:
     """`is_news` leaves out the faults that were explained before."""
@@ -37,10 +38,11 @@ def explained(
         for check in checks
         if (check.verdict.needs_explaining or check.leads) and is_news(check)
     ]
-    arbiter = Arbiter(executor) if pending else None
+    if any(check.verdict.fault for check in pending):
+        arbiter.start()
     with executor.within(options.explain_budget):
         for check in checks:
-            if arbiter and pending and check is pending[0]:
+            if pending and check is pending[0]:
                 with executor.within(executor.seconds_left / len(pending)):
                     check = _with_faults(case, pending.pop(0), arbiter)
             elif (

@@ -11,6 +11,7 @@ from epaudit.audit.summary import summarise
 from epaudit.audit.targets import plan_reference, plan_targets
 from epaudit.case.case import Case
 from epaudit.case.sampling import sample_case
+from epaudit.explain.arbiter import Arbiter
 from epaudit.model.load import Model, load_model
 from epaudit.options import Options
 from epaudit.records import Audit
@@ -37,6 +38,7 @@ def audit_model(executor: Executor, path: Path, options: Options) -> Audited:
         model, reference, targets, lambda: sample_case(reference, options, path.name)
     )
     external = check_external(case, options)
-    checks, search = searched(case, [*running, *external], options)
-    checks = explained(case, checks, options)
+    arbiter = Arbiter(executor)
+    checks, search = searched(case, [*running, *external], options, arbiter)
+    checks = explained(case, checks, options, arbiter)
     return Audited(summarise(model, case, checks, search, options), model, case, tuple(checks))

@@ -36,7 +36,8 @@ def explanations(case: Case, check: Check) -> list[tuple[Lead, Explanation]]:
             Explanation(Shown(lead.case, lead.judgement))
         ]:
             blamed.update(*(other.located.values for _, other in found if other.located))
-            if not (each.located and blamed & each.located.values):
+            is_shared = each.cure and each.cure.kind == "shared"
+            if is_shared or not (each.located and blamed & each.located.values):
                 found.append((lead, each))
     return found
 
@@ -148,7 +149,7 @@ def _sample(case: Case, number: int) -> int:
 
 def _hidden_reason(check: Check, lead: Lead, found: Explanation) -> str:
     if found.cure and found.cure.kind == "shared":
-        words = reason_of(found.smallest.case, found.smallest.fault)
+        words = reason_of(lead.case, lead.judgement)
         return f"it agrees with the reference, and both are wrong. {words}"
     if lead.judgement is not check.judgement:
         return reason_of(lead.case, lead.judgement)

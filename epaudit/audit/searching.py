@@ -32,12 +32,14 @@ class Search:
     warnings: list[str] = field(default_factory=list)
 
 
-def searched(case: Case, checks: Sequence[Check], options: Options) -> tuple[list[Check], Search]:
+def searched(
+    case: Case, checks: Sequence[Check], options: Options, arbiter: Arbiter
+) -> tuple[list[Check], Search]:
     """The checks with what was found. Without --deep, as they are."""
     if not options.deep:
         return list(checks), Search()
     with case.executor.within(options.deep_budget):
-        return _Searching(case, checks).run()
+        return _Searching(case, checks).run(arbiter)
 
 
 class _Searching:
@@ -46,9 +48,9 @@ class _Searching:
         self.ran = [position for position, check in enumerate(checks) if can_run(check)]
         self.executor, self.known = case.executor, case
 
-    def run(self) -> tuple[list[Check], Search]:
+    def run(self, arbiter: Arbiter) -> tuple[list[Check], Search]:
         case, executor, varier = self.case, self.executor, self.case.varier
-        arbiter = Arbiter(executor)
+        arbiter.start()
         with executor.within(_FOR_NODES * executor.seconds_left):
             for before, position in enumerate(self.ran):
                 with executor.within(executor.seconds_left / (len(self.ran) - before)):
@@ -70,7 +72,7 @@ class _Searching:
         if faulty := [
             self.checks[n].target.label for n in self.ran if self.checks[n].verdict.fault
         ]:
-            self.search.missed.append(f"further inputs on {', '.join(faulty)}, after its fault")
+            self.search.missed.append(f"further inputs on {', '.join(faulty)} once it had a fault")
         return self.checks, self.search
 
     @contextmanager
@@ -111,11 +113,12 @@ class _Searching:
         by_the_book = replace(
             cut, expected=Run(fault.run.configuration, once, (right,)), workload=once
         )
-        lead, is_shared = Lead(cut, fault, faults=Faults((found,))), False
+        is_shared = False
         for position in self.ran:
             check = self.checks[position]
             seen = by_the_book.check(replace(check.judgement.run.configuration, cache=None))
             if seen.verdict.fault and not seen.failure and not cut.judge(seen.run).verdict.fault:
+                lead = Lead(by_the_book, seen, faults=Faults((found,)))
                 self.checks[position], is_shared = replace(check, leads=(*check.leads, lead)), True
         if not is_shared:
             nodes = ", ".join(found.located.culprit.nodes[:3])

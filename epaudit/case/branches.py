@@ -51,11 +51,14 @@ def branches_taken(reference: Reference, calls: Sequence[Call]) -> set[Branch]:
     return found
 
 
-def untaken(reference: Reference, taken: Set[Branch]) -> list[str]:
-    """In words: the outermost branches that are not among those, where an input decides."""
+def untaken(reference: Reference, taken: Set[Branch], by_shapes: bool = False) -> list[str]:
+    """In words: the outermost branches that are not among those, where an input's values decide.
+
+    With `by_shapes`, also where only its shape does.
+    """
     if (model := reference.proto) is None or not taken:
         return []
-    variable = graph.dependents(model.graph, graph.fed_names(model.graph), through_shapes=True)
+    variable = graph.dependents(model.graph, graph.fed_names(model.graph), through_shapes=by_shapes)
 
     def inside(scope: GraphProto) -> list[str]:
         found = []

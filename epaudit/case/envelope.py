@@ -22,7 +22,7 @@ from epaudit.verdict.draws import Draw
 from epaudit.verdict.repeats import movements, unsteady
 from epaudit.verdict.ties import tie_unit, untangle
 
-_INSTANT_SECONDS, _QUICK_SECONDS, _SLOW_SECONDS = 0.05, 0.5, 5
+_QUICK_SECONDS, _SLOW_SECONDS = 0.05, 5
 _AS_BEFORE = 2
 _UNROUNDED = Step(0, 0.0)
 
@@ -47,7 +47,7 @@ class DrawnEnvelope:
         self._drawn: dict[tuple[Call, Rounding, Step], Draw | None] = {}
         self._rewrites: dict[object, tuple[Rounded, Configuration]] = {}
         self._bases: dict[Call, Path] = {}
-        self._reaches: dict[tuple[Call, Rounding], dict[str, float]] = {}
+        self._reaches: dict[Rounding, dict[str, float]] = {}
         self._lock = threading.Lock()
 
     @cached_property
@@ -116,7 +116,7 @@ class DrawnEnvelope:
             return None  # a rounded value was an index or a size
         is_slow = time.monotonic() - started > _QUICK_SECONDS
         is_usual = is_slow and self._is_as_before(call, rounding, step, moved)
-        bases = (2 if time.monotonic() - started < _INSTANT_SECONDS else 1) * is_first
+        bases = (1 if is_slow else 2) * is_first
         varying = set() if is_usual else self._varying(call, rounding, step, moved, bases)
         if self.ranks or not self.off_grid:  # a node that does not rank cannot swap rows
             got = read_values(moved)
@@ -128,11 +128,11 @@ class DrawnEnvelope:
 
     def _is_as_before(self, call: Call, rounding: Rounding, step: Step, moved: Path) -> bool:
         """Whether it moves no output much further than a draw that has repeated."""
-        known = self._reaches.setdefault((call, rounding), {})
-        reach = {name: l2 / step.gain for name, l2 in movements(self._bases[call], moved).items()}
+        known = self._reaches.setdefault(rounding, {})
+        reach = {name: far / step.gain for name, far in movements(self._bases[call], moved).items()}
         if known and not self.varying and all(reach[n] <= _AS_BEFORE * known[n] for n in reach):
             return True
-        known |= {name: max(l2, known.get(name, 0)) for name, l2 in reach.items()}
+        known |= {name: max(far, known.get(name, 0)) for name, far in reach.items()}
         return False
 
     def _varying(
@@ -150,6 +150,7 @@ class DrawnEnvelope:
 
     def _run(self, call: Call, rounding: Rounding, *steps: Step) -> tuple[Path, ...]:
         reference, bits = self.reference, margins.BITS[rounding]
+        bits = bits._replace(underflows=bits.underflows and steps[0].local)
         if (kind := (bits.total, bits.underflows)) not in self._rewrites:
             assert reference.proto
             rewrite = rounded(reference.proto, reference.dtypes, bits, self.off_grid)

@@ -59,7 +59,6 @@ def sample_case(reference: Reference, options: Options, name: str) -> Case:
         inputs=first.inputs,
         labels=tuple(sample.label for sample in samples),
         generated=bool(first.generated),
-        warnings=(*_dull_outputs(run), *(unknown if left_out else ())),
     )
     varier = partial(_varier, case, sampler, plan, first)
     if first.generated and options.varies:
@@ -67,7 +66,8 @@ def sample_case(reference: Reference, options: Options, name: str) -> Case:
     elif options.deep:
         case = replace(case, varier=varier())
     executor.release(reference.configuration)
-    return replace(case, workload=workload_of(case.workload.calls, options))
+    warnings = (*_dull_outputs(case.expected), *(unknown if left_out else ()))
+    return replace(case, workload=workload_of(case.workload.calls, options), warnings=warnings)
 
 
 def workload_of(samples: Sequence[Call], options: Options) -> Workload:

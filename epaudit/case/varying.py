@@ -50,7 +50,7 @@ class Varier:
             reference.configuration.size < _LIGHT_BYTES and (reference.nodes or 0) < _LIGHT_NODES
         )
         light = is_small and elements(first.call) < _LIGHT_VALUES
-        self.variations = Variations(reference.proto, knobs, changes, light)
+        self.variations = Variations(reference.proto, knobs, changes, light, elements(first.call))
         self.made = {first.call: first.variation}
         self.crashes: dict[str, None] = {}  # the variations that kill the reference
         self._numbers, self._answers = itertools.count(number), dict[object, Answered | None]()

@@ -2,16 +2,19 @@
 
 import itertools
 import random
-import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
+from epaudit.case.branches import along_branches
 from epaudit.case.case import Case
+from epaudit.case.cuts import Cuts
 from epaudit.case.varying import Answered, Varier, distinct, elements
-from epaudit.core.run import Call
+from epaudit.core.run import Call, RunFailed
+from epaudit.deep.taps import sizes_of
 
 _AT_ONCE = 8  # variations for one session
-_INSTANT = 0.03  # seconds
+_LINEAR = 1 << 20  # values in one tensor
 _REPEATS, _THREADS = 24, 4
 
 
@@ -26,7 +29,9 @@ def ordinary_attempts(case: Case, varier: Varier) -> Iterator[Attempt]:
     """Inputs that an application may well have, and ways in which it may call."""
     variations, known = varier.variations, list(case.workload.samples)
     choices = itertools.chain(variations.ordinary(), variations.further())
-    answers = itertools.chain(map(varier.first_of, choices), _growing(varier))
+    answers = itertools.chain(
+        map(varier.first_of, choices), _growing(case, varier) if case.reference.proto else ()
+    )
     while some := list(itertools.islice(answers, _AT_ONCE)):
         if new := distinct(some, known):
             known += [each.call for each in new]
@@ -50,12 +55,15 @@ def extreme_attempts(case: Case, varier: Varier) -> Iterator[Attempt]:
         yield Attempt((answered.call.variation,), case.only([answered]))
 
 
-def _growing(varier: Varier) -> Iterator[Answered | None]:
+def _growing(case: Case, varier: Varier) -> Iterator[Answered]:
     """Work that grows with the square of a length would fill the memory at the next one."""
+    has_attention = any("Attention" in op or "Suppression" in op for op in case.envelope.operators)
     for variation in varier.variations.growing():
-        started = time.monotonic()
-        answered = varier.answer(variation)
-        is_instant = time.monotonic() - started < _INSTANT
-        yield answered
-        if not (answered and is_instant):
+        if (answered := varier.answer(variation)) is None:
             return
+        yield answered
+        with suppress(RunFailed):
+            sizes = sizes_of(Cuts(along_branches(case.only([answered])))).values()
+            if not has_attention and max(sizes, default=0) < _LINEAR:
+                continue
+        return

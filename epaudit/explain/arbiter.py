@@ -31,11 +31,19 @@ NO_RULING = Ruling()
 
 
 class Arbiter:
-    """Starts at once, so that onnx loads while the search goes on."""
+    """Its process starts when it is first needed."""
 
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
-        self._process = self._launch()
+        self._process: Process | None = None
+
+    def start(self) -> Process:
+        """Call this early, so that onnx loads while other work goes on."""
+        if not (self._process and self._process.alive):
+            variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+            command = [sys.executable, "-P", "-m", "epaudit.explain.evaluator"]
+            self._process = self.executor.launch(command, variables)
+        return self._process
 
     def rule(self, shown: Shown, partial: bool = False) -> Ruling:
         """On the worst call of a fault. With `partial`, that may lack some outputs."""
@@ -46,8 +54,6 @@ class Arbiter:
             return NO_RULING
         if weight_bytes(case.reference.proto) > _MAX_WEIGHT_BYTES:
             return Ruling(words="the culprit is too large for onnx.reference")
-        if not self._process.alive:
-            self._process = self._launch()
         values, call = (
             self.executor.store.new_path(".values"),
             fault.run.workload.calls[fault.worst_call],
@@ -55,7 +61,7 @@ class Arbiter:
         model = case.reference.configuration.model
         request = {"do": "run", "model": model, "inputs": call.inputs, "output": values}
         try:
-            self.executor.ask(self._process, request, "run", _SECONDS)
+            self.executor.ask(self.start(), request, "run", _SECONDS)
         except RunFailed as error:
             return Ruling(
                 words=f"onnx.reference cannot run the culprit ({shorten(str(error), 90)})"
@@ -76,16 +82,9 @@ class Arbiter:
 
     def of_nodes(self, nodes: Path, values: Path) -> Path | None:
         """The outputs of a model's nodes, each worked out alone from `values`."""
-        if not self._process.alive:
-            self._process = self._launch()
         output = self.executor.store.new_path(".values")
         request = {"do": "nodes", "model": nodes, "values": values, "output": output}
         with suppress(RunFailed):
-            self.executor.ask(self._process, request, "run", _SECONDS)
+            self.executor.ask(self.start(), request, "run", _SECONDS)
             return output
         return None
-
-    def _launch(self) -> Process:
-        variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        command = [sys.executable, "-P", "-m", "epaudit.explain.evaluator"]
-        return self.executor.launch(command, variables)

@@ -49,7 +49,9 @@ class Shrinking:
             words.append(rule)
             nearby.append((name, near))
         for name in (each for each in self.sizes if each not in named):
-            if (least := self._least(name)) > _WORTH_SAYING and self._at(name, least - 1) is False:
+            if (least := self._least(name, nearby[:1])) > _WORTH_SAYING and self._at(
+                name, least - 1
+            ) is False:
                 words.append(f"{name} over {least - 1}")
                 nearby.append((name, least - 1))
         shown = [f"{name}={size}" for name, size in nearby if self._at(name, size) is False]
@@ -60,12 +62,16 @@ class Shrinking:
         text = ", with ".join(words) or self.wrong.name
         return Trigger(answered, text, shown[0] if shown else "") if answered else None
 
-    def _least(self, name: str) -> int:
+    def _least(self, name: str, nearby: list[tuple[str, int]]) -> int:
+        """One at which what was `nearby` is still clean, so that no second trigger comes in."""
+
+        def shows(size: int) -> bool:
+            is_near = not nearby or self._fails({name: size, **dict(nearby)}, self.change) is False
+            return is_near and bool(self._at(name, size))
+
         sizes = range(1, self.sizes[name])
-        first = next((size for size in sizes[:3] if self._at(name, size)), None)
-        self.sizes[name] = first or 1 + bisect_left(
-            sizes, True, key=lambda n: bool(self._at(name, n))
-        )
+        first = next(filter(shows, sizes[:3]), None)
+        self.sizes[name] = first or 1 + bisect_left(sizes, True, key=shows)
         return self.sizes[name]
 
     def _at(self, name: str, size: int) -> bool | None:
@@ -93,10 +99,10 @@ def _rule(name: str, wrong: int, right: int, at: At) -> tuple[str, int, int]:
     for step in _MULTIPLES:
         up = -(-wrong // step) * step
         if at(up) is False and at(up + 1) and at(up + step) is False and at(up + 2 * step) is False:
-            return f"a {name} that is no multiple of {step}", min(wrong, up + 1), up
+            return f"any {name} that is no multiple of {step}", min(wrong, up + 1), up
     power = 1 << wrong.bit_length()
     if wrong > 4 and at(power) is False and at(power + 1) and at(power * 3 // 4):
-        return f"a {name} that is no power of two", wrong, power
+        return f"any {name} that is no power of two", wrong, power
     between = range(min(wrong, right), max(wrong, right))
     edge = between.start + bisect_left(between, True, key=lambda n: bool(at(n)) == (wrong > right))
     if wrong > right and at(edge + 1):

@@ -26,7 +26,7 @@ def proposals(
     known = [*_numbers(model), *said] if model else said
     shares = (n // part for n in known for part in fixed if part > 1 and n % part == 0)
     roots = (math.isqrt(n) for n in known if math.isqrt(n) ** 2 == n)
-    numbers = [n for n in dict.fromkeys([*known, *shares, *roots, *_SIDES]) if 0 < n <= _LARGEST]
+    numbers = [n for n in dict.fromkeys([*known, *shares, *roots, *_SIDES]) if 1 < n <= _LARGEST]
     single = {name: 1 for name, knob in knobs.items() if knob.meaning == "batch"}
     groups = [
         [name for name, k in knobs.items() if k.meaning == knob.meaning] for knob in knobs.values()
@@ -41,7 +41,10 @@ def proposals(
     several = [name for name in knobs if name not in single] if len(knobs) > 2 else list(knobs)
     each = itertools.product(numbers[:_COMBINED], repeat=len(several))
     combined = (single | dict(zip(several, sizes, strict=True)) for sizes in each)
-    return filter(is_modest, itertools.chain(alone, combined if several[1:] else ()))
+    ones = (
+        single | dict.fromkeys(group, 1) for group in groups
+    )  # which broadcast, and so fit often
+    return filter(is_modest, itertools.chain(alone, combined if several[1:] else (), ones))
 
 
 def _numbers(model: ModelProto) -> Iterator[int]:

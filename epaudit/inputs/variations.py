@@ -1,7 +1,8 @@
 """Lists the variations of a model's sample, the most telling first."""
 
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from epaudit.inputs import changes
@@ -20,6 +21,8 @@ _ODD = (
     {"sequence": 37, "side": 99, "past": 5, "audio": 4001, "depth": 17},
 )
 _LARGE = ({"sequence": 1031, "side": 288, "past": 300}, {"sequence": 300})
+_GROWING = ({"sequence": 4099}, {"sequence": 40_009})
+_MOST_VALUES = 1 << 24
 _FIRST = (changes.LEFT_PADDING, changes.BLANK)
 _USUAL = (changes.TIES, changes.BELOW, changes.HOLES, changes.UNEVEN)
 _SPANS = re.compile("window|block|stride|kernel|chunk|^k$|length|size")
@@ -39,7 +42,7 @@ Choices = list[Variation]  # for one purpose; the first that the reference accep
 
 
 class Variations:
-    """`light` is for a model that costs next to nothing to run."""
+    """`light` is for a model that costs next to nothing to run. Its usual inputs have `values`."""
 
     def __init__(
         self,
@@ -47,8 +50,9 @@ class Variations:
         knobs: Mapping[str, Knob],
         changes: Mapping[str, Change],
         light: bool,
+        values: int,
     ) -> None:
-        self.model, self.changes, self.light = model, changes, light
+        self.model, self.changes, self.light, self._values = model, changes, light, values
         self.knobs = {name: knob for name, knob in knobs.items() if knob.meaning != "channels"}
         self._spread = [name for name, knob in self.knobs.items() if knob.meaning != "batch"]
 
@@ -73,8 +77,8 @@ class Variations:
                 yield self._past(span)
         for name in filter(self.changes.__contains__, _USUAL):
             yield self._changed(name, **({"past": 0, "batch": 2} if name == changes.UNEVEN else {}))
-        if self._spread and self.light:
-            yield [Variation("large sizes", self._sizes(large, batch=1)) for large in _LARGE]
+        if self.light and (large := self._large(_LARGE)):
+            yield large
 
     def further(self) -> Iterator[Choices]:
         """The ordinary ones that only a search has time for."""
@@ -91,14 +95,12 @@ class Variations:
                 sizes = (self._sizes(small) | {name: size} for small in _SMALL)
                 yield [Variation("each size alone", each) for each in sizes]
         yield from map(self._past, self._spans() if self._spread else ())
-        if self._spread:
-            yield [Variation("large sizes", self._sizes(large, batch=1)) for large in _LARGE]
+        if self._spread and (large := self._large(_LARGE)):
+            yield large
 
     def growing(self) -> list[Variation]:
-        """Each is only for a model that took no time over the one before."""
-        sizes = (self._sizes({"sequence": size}, batch=1) for size in (4099, 40_009))
-        has_length = any(knob.meaning == "sequence" for knob in self.knobs.values())
-        return [Variation("large sizes", each) for each in sizes if has_length and self.light]
+        """Each is only for a model whose work at the one before is in proportion."""
+        return self._large(_GROWING) if self.light else []
 
     def extreme(self) -> list[Choices]:
         """Those whose faults leave the verdict alone."""
@@ -114,6 +116,16 @@ class Variations:
         if not self._spread and not self.light:
             small = [self._sizes({"batch": 1})]
         return [Variation(name, sizes, name) for sizes in (*small, *plain, {})]
+
+    def _large(self, plans: Iterable[Mapping[str, int]]) -> Choices:
+        """A batch is what grows where nothing else can: its items may be points or boxes."""
+        found = []
+        for plan in plans:
+            sizes = self._sizes(plan, batch=1 if self._spread else plan["sequence"])
+            growth = math.prod(size / max(1, self.knobs[name].size) for name, size in sizes.items())
+            if growth > 1 and growth * self._values < _MOST_VALUES:
+                found.append(Variation("large sizes", sizes))
+        return found
 
     def _spans(self) -> list[int]:
         """Windows, blocks and strides, the longest first."""

@@ -62,7 +62,7 @@ def anonymous_audit(audit: Audit) -> Audit:
 def _nameless(words: str) -> str:
     """A variation, a branch or a trigger."""
     words = re.sub(r"(?<=branch of ).*", "an If", words, flags=re.S)
-    has_names = re.search(r"=|exactly|^any | that is no | (over|under|of) \d", words)
+    has_names = re.search(r"=|exactly|^any | (over|under|of) \d", words)
     return "a certain value or size" if has_names and words != "sizes of 1" else words
 
 

@@ -1,6 +1,6 @@
 """Turns a configuration into the settings that `worker/session.py` opens a session with."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +28,7 @@ def controlled_options(configuration: Configuration, installed: Installation) ->
 
 
 def settings_of(
-    configuration: Configuration, installed: Installation, calls: Iterable[Call] = ()
+    configuration: Configuration, installed: Installation, calls: Sequence[Call] = ()
 ) -> dict[str, Any]:
     """As the worker and the reproducer take them. Shape profiles cover the `calls`."""
     provider = configuration.traits
@@ -67,7 +67,7 @@ def dynamic_shapes(configuration: Configuration, call: Call) -> Shapes:
     return {n: s for n, s in shapes_in(call.inputs).items() if n in configuration.dynamic}
 
 
-def profile_options(configuration: Configuration, calls: Iterable[Call]) -> dict[str, str]:
+def profile_options(configuration: Configuration, calls: Sequence[Call]) -> dict[str, str]:
     """The smallest, the usual and the largest shape of each input, where a provider takes them."""
     option = configuration.traits.profiles
     # A comma in a name cannot be written in the option. TensorRT then builds on the first run.
@@ -77,11 +77,15 @@ def profile_options(configuration: Configuration, calls: Iterable[Call]) -> dict
     for call in calls:
         for name, shape in dynamic_shapes(configuration, call).items():
             seen.setdefault(name, []).append(shape)
+    samples = {
+        name: shapes[: max(1, sum(not call.variation for call in calls))]
+        for name, shapes in seen.items()
+    }
     return {
         option.format(bound): ",".join(
             f"{name}:{shape_text(map(pick, zip(*shapes, strict=False)))}"
-            for name, shapes in seen.items()
+            for name, shapes in among.items()
         )
-        for bound, pick in (("min", min), ("opt", max), ("max", max))
+        for bound, pick, among in (("min", min, seen), ("opt", max, samples), ("max", max, seen))
         if seen
     }

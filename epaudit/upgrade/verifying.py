@@ -24,6 +24,7 @@ from epaudit.core.providers import key_of
 from epaudit.core.run import Call, Run, Workload
 from epaudit.core.stored import read_values
 from epaudit.errors import EpauditError
+from epaudit.explain.arbiter import Arbiter
 from epaudit.inputs.changes import changes_for
 from epaudit.inputs.roles import roles
 from epaudit.inputs.variations import Variation
@@ -72,7 +73,7 @@ def verify_baseline(
         lambda: _case(reference, baseline, files, options),
     )
     *checks, last = running
-    checks, search = searched(case, checks, options)
+    checks, search = searched(case, checks, options, arbiter := Arbiter(executor))
     checks += [] if last.judgement.verdict.clean else [last]
     drifts = {c.target.label: _drift(case, c, earlier(c.target), baseline, files) for c in checks}
 
@@ -85,6 +86,7 @@ def verify_baseline(
             cuts,
             checks,
             options,
+            arbiter,
             lambda c: history(c, result_of(model, case, c, options)).change != "known",
         )
     else:

@@ -40,11 +40,15 @@ class Evidence:
 
     def gather(self, call: Call, quick: bool) -> None:
         """`quick` is as `judge_outputs` takes it."""
-        error = self.error
+        # No figure is shown of a clean variation, so none need settle.
+        error, settled = (
+            self.error,
+            margins.THRESHOLD if quick or call.variation else margins.SETTLED,
+        )
         if not error.comparable or error.nonfinite:
             self._see_if_it_breaks(call)
-        elif error.differing and not (error.continuous and self._within_floors(quick)):
-            self._draw(call, margins.THRESHOLD if quick else margins.SETTLED)
+        elif error.differing and not (error.continuous and self._within_floors(settled, quick)):
+            self._draw(call, settled)
 
     def _schedule(self) -> list[Step]:
         return list(margins.JUMPING_DRAWS if self.envelope.jumps else margins.SMOOTH_DRAWS)
@@ -61,9 +65,9 @@ class Evidence:
                     self.breaks = True
                     return
 
-    def _within_floors(self, quick: bool) -> bool:
+    def _within_floors(self, settled: float, quick: bool) -> bool:
         """A small value is only excused by its neighbours where a floor is far below any use."""
-        settled, floor = margins.THRESHOLD if quick else margins.SETTLED, self._floor()
+        floor = self._floor()
         self.whole = continuous_excess(self.error, [], floor)
         if self.whole.ratio > settled:
             return False

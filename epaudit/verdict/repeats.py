@@ -25,10 +25,9 @@ def unsteady(first: Path, second: Path) -> set[str]:
 
 
 def movements(first: Path, second: Path) -> dict[str, float]:
-    """For each output, the L2 norm of the difference; infinite if it has no size."""
+    """For each output, the relative error; infinite if it has none."""
     found = {}
     for name in wire.manifest(first):
         spread = measure(*(flatten(read_values(f, {name}).get(name)) for f in (first, second)))
-        has_size = spread.comparable and not spread.nonfinite
-        found[name] = spread.l2 * spread.scale if has_size else math.inf
+        found[name] = math.inf if spread.relative is None else spread.relative
     return found

@@ -14,6 +14,7 @@ import signal
 import sys
 import threading
 import time
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -44,30 +45,44 @@ def check_options(name, options):
 
 def planted(path, factor):
     """With the output of each node that `op` names, or that reads it, times `factor`."""
-    import onnx
+    from epaudit.model.proto import ModelProto, NodeProto, TensorProto  # quicker than onnx
 
-    model = onnx.shape_inference.infer_shapes(onnx.load(path, load_external_data=False))
+    model = ModelProto.FromString(Path(path).read_bytes())
     wanted = CONFIG.get("op", model.graph.node[-1].op_type).split()
 
     def plant(graph):
-        types = {v.name: v.type.tensor_type.elem_type for v in (*graph.value_info, *graph.output)}
         for position, node in reversed(list(enumerate(graph.node))):
             for attribute in node.attribute:
                 plant(attribute.g)
             if {node.op_type, *node.input} & set(wanted):
                 name, node.output[0] = node.output[0], f"right {node.output[0]}"
-                by = onnx.helper.make_tensor(f"by {name}", types.get(name) or 1, [], [factor])
-                wrong = onnx.helper.make_node("Mul", [node.output[0], by.name], [name])
+                by = TensorProto(name=f"by {name}", data_type=1, float_data=[factor])
+                cast = NodeProto(
+                    op_type="CastLike", input=[by.name, node.output[0]], output=[f"as {name}"]
+                )
+                wrong = NodeProto(
+                    op_type="Mul", input=[node.output[0], f"as {name}"], output=[name]
+                )
                 graph.initializer.append(by)
                 graph.node.insert(position + 1, wrong)
+                graph.node.insert(position + 1, cast)
 
     plant(model.graph)
+    model.opset_import[0].version = max(model.opset_import[0].version, 15)
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", str(Path(path).parent)
     )
     return RealSession(model.SerializeToString(), options, [CPU])
+
+
+def holds(condition, feed):
+    """`when` is an expression over the inputs. It is false of a cut that lacks one."""
+    try:
+        return bool(eval(condition, {}, feed))
+    except NameError:
+        return False
 
 
 class FakeBinding(ort.IOBinding):
@@ -149,6 +164,9 @@ class FakeSession(RealSession):
     def compute(self, names, feed, options, bound=False):
         fault = self.fault
         self.runs += 1
+        if CONFIG.get("records") and self.posing != CPU:
+            with (HOME / "calls.txt").open("a") as calls:
+                print(zlib.crc32(b"".join(feed[n].tobytes() for n in sorted(feed))), file=calls)
         if fault == "crashes":
             sys.stderr.write("Skipping tactic 3\n" * 50_000 + "last words\n")
             sys.stderr.flush()
@@ -169,7 +187,7 @@ class FakeSession(RealSession):
             floats = {n: v for n, v in feed.items() if getattr(v, "dtype", None) == np.float32}
             feed = feed | {n: v.astype(np.float16).astype(v.dtype) for n, v in floats.items()}
         wrong = {
-            "is wrong": large,
+            "is wrong": large and holds(CONFIG.get("when", "True"), feed),
             "is wrong later": self.runs > 1,
             "races": self.runs % CONFIG.get("every", 2) == 0,
             "is wrong when bound": bound,
