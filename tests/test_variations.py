@@ -153,7 +153,7 @@ def test_an_unstable_or_refused_variation_does_not_worsen_the_verdict(standin):
     [
         ("(float[n] x) => (float[7] y) { y = Reshape(x, s) }", {"s": [7]}, (7,)),
         (
-            "(float[n, a, b] x) => (float[n, a, b] y) { y = Add(x, w) }",
+            "(float[n, p, q] x) => (float[n, p, q] y) { y = Add(x, w) }",
             {"w": normal(37, 5)},
             (1, 37, 5),
         ),
