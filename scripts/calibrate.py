@@ -12,10 +12,12 @@ import os
 import re
 import sys
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 import hidden
 import node_suite
@@ -29,6 +31,9 @@ from epaudit.model import graph
 from epaudit.options import Options
 from epaudit.records import Verdict
 from epaudit.runtime.executor import Executor
+
+T = TypeVar("T")
+Rows = list[list[object]]
 
 ALLCLOSE = [f"allclose {tolerance:.0e}" for tolerance in TOLERANCES]
 
@@ -64,7 +69,12 @@ def real_model(model: Path, options: Options) -> list[list[object]]:
                 )
                 row += [f"{nodes.share:.1%}", "; ".join([*wrong, *nodes.notes, *finds])]
             row[2] = f"{row[2]} ({judgement.variation})" if judgement.variation else row[2]
-    print(*rows, sep="\n", file=sys.stderr)
+    return rows
+
+
+def told(job: Callable[[T], Rows], item: T) -> Rows:
+    """A long calibration shows each part as it ends."""
+    print(*(rows := job(item)), sep="\n", file=sys.stderr)
     return rows
 
 
@@ -106,15 +116,17 @@ def main() -> None:
             headers = ["target", "ran", "clean", "unstable", "raised or crashed", "real faults"]
             headers += ["false alarms", *ALLCLOSE]
         elif given.part == "models":
-            groups = list(pool.map(partial(real_model, options=options), paths))
+            groups = list(pool.map(partial(told, partial(real_model, options=options)), paths))
             headers = ["model", "target", "verdicts", "largest error", "largest clean excess"]
             headers += [*ALLCLOSE, *(["nodes checked", "wrong nodes, and notes"] * given.deep)]
         elif given.part == "hidden":
-            groups = list(pool.map(partial(hidden.rows, options=options), paths))
+            groups = list(pool.map(partial(told, partial(hidden.rows, options=options)), paths))
             headers = ["model", "node", "target", "smallest found"]
         else:
             some = (n for n, entry in enumerate(planted.FAULTS) if re.search(given.only, entry[0]))
-            groups = list(pool.map(partial(planted.rows, given.models, options), some))
+            groups = list(
+                pool.map(partial(told, partial(planted.rows, given.models, options)), some)
+            )
             headers = ["model", "fault", "target", "epaudit", *ALLCLOSE]
     print(tabulate(list(chain(*groups)), headers, "github", disable_numparse=True))
 
