@@ -98,9 +98,12 @@ def scores_beside_boxes(build: Builder, size: float, right: Array) -> None:
     _scale(build, right, (..., 4), size)
 
 
-def one_score_among_100(build: Builder, size: float, right: Array) -> None:
-    """The median one of the first item."""
+def median_score_among_100(build: Builder, size: float, right: Array) -> None:
     _scale(build, right, (0, np.argsort(right[0, :, 4])[50], 4), size)
+
+
+def best_score_among_100(build: Builder, size: float, right: Array) -> None:
+    _scale(build, right, (0, right[0, :, 4].argmax(), 4), size)
 
 
 def quiet_batch_row(build: Builder, size: float, right: Array) -> None:
@@ -153,7 +156,7 @@ FAULTS: list[tuple[str, Callable[[Builder], Slot] | None, list[Plant]]] = [
     ("minilm", None, [scaled_output, scaled_middle_tensor, one_bad_element, wrong_epsilon]),
     ("resnet50", None, [scaled_output, scaled_middle_tensor, one_bad_element]),
     ("ppocr-det", None, [shifted_resize]),
-    ("detr", as_rows, [scores_beside_boxes, one_score_among_100]),
+    ("detr", as_rows, [scores_beside_boxes, best_score_among_100, median_score_among_100]),
     ("minilm", with_quiet_item, [quiet_batch_row]),
     ("resnet50", as_top_300, [impossible_index, index_that_is_no_tie]),
 ]
@@ -189,7 +192,8 @@ def _smallest(case: Case, configuration: Configuration, plant: Plant) -> list[st
     def alarms(graph: Reference) -> list[bool]:
         seen = case.judge(case.executor.execute(graph.prepared(configuration), case.workload))
         got = read_values(seen.got) if seen.got else {}
-        return [not seen.verdict.clean, *(not all_close(expected, got, t, t) for t in TOLERANCES)]
+        alarm = seen.verdict.fault if plant in SIZELESS else not seen.verdict.clean
+        return [alarm, *(not all_close(expected, got, t, t) for t in TOLERANCES)]
 
     healthy = alarms(case.reference)
     found = ["rejects it unplanted" if alarm else "none" for alarm in healthy]

@@ -116,6 +116,7 @@ def test_a_full_disk_leaves_earlier_files_whole(tmp_path, layers, limit, words):
             layers,
             "-t",
             "cpu",
+            "--samples=1",
             "--html",
             "out.html",
         ],

@@ -23,6 +23,8 @@ def with_variations(case: Case, varier: Varier) -> Case:
             cost = _EACH_CALL + elements(answered.call) / usual
             if varier.variations.light or cost <= left or left == _MOST:
                 chosen, left = [*chosen, answered], left - cost
+    if chosen and varier.variations.light:  # a second call is best judged on the usual sample
+        case = case.on((*case.workload.calls, varier.first.call))
     return case.plus(distinct(chosen, case.workload.samples))
 
 

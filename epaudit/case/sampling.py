@@ -61,7 +61,7 @@ def sample_case(reference: Reference, options: Options, name: str) -> Case:
         generated=bool(first.generated),
     )
     varier = partial(_varier, case, sampler, plan, first)
-    if first.generated and options.varies:
+    if first.generated and options.varies and not envelope.varying:
         case = with_variations(replace(case, varier=(made := varier())), made)
     elif options.deep:
         case = replace(case, varier=varier())

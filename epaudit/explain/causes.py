@@ -73,13 +73,11 @@ def _binding(tests: Experiments) -> Cure | None:
 
 
 def _race(tests: Experiments) -> Cure | None:
-    alone, varies = tests.configuration.with_session(ONE_THREAD), tests.case.envelope.varying
-    if (varies or tests.fault.run.repeatable is False) and tests.cures(
-        "one thread for each operator", alone
-    ):
-        return Cure(
-            "race", "a race: it goes away with one thread for each operator", alone, specific=True
-        )
+    alone, run = tests.configuration.with_session(ONE_THREAD), tests.fault.run
+    may_vary = tests.case.envelope.varying or (run.outputs[1:] and not run.repeatable)
+    if may_vary and tests.cures("one thread for each operator", alone):
+        summary = "a race: it goes away with one thread for each operator"
+        return Cure("race", summary, alone, specific=True)
     return None
 
 
