@@ -55,10 +55,11 @@ def real_model(model: Path, options: Options) -> list[list[object]]:
             verdicts = Counter(score.verdict for score in scores.values())
             clean = [n for n, score in scores.items() if score.verdict.clean]
             pairs = [(read_values(expected[n]), read_values(got[n])) for n in clean]
+            excesses = [scores[n].excess for n in clean if n < len(audited.case.labels)]
             row += [
                 ", ".join(f"{verdicts[v]} {v}" for v in Verdict if verdicts[v]),
                 f"{max(output.relative_error or 0 for output in judgement.outputs):.1e}",
-                f"{max((scores[n].excess for n in clean if n < len(audited.case.labels)), default=0):.2f}",
+                f"{max(excesses, default=0):.2f}",
                 *(sum(not all_close(*pair, t, t) for pair in pairs) for t in TOLERANCES),
             ]
             if nodes:

@@ -172,3 +172,15 @@ class TestOutputsFromElsewhere:
         model = graphs.model("(float[8] x) => (float[8] y) { y = com.microsoft.Gelu(x) }")
         model.opset_import.add(domain="com.microsoft", version=1)
         assert self.audit(model, normal(8), -normal(8)).kind == "unknown"
+
+
+def test_every_output_of_a_recurrent_node_has_its_approximations():
+    model = graphs.model(
+        """(float[1, 2, 8] x) => (float[1, 2, 64] y) {
+            all, y = LSTM<hidden_size=64>(x, w, r, b) }""",
+        w=normal(1, 256, 8) / 4,
+        r=normal(1, 256, 64) / 8,
+        b=normal(1, 512) * 4,
+    )
+    (y,) = ReferenceEvaluator(model).run(None, {"x": (x := normal(1, 2, 8))})
+    assert judged(model, x, y + np.float32(3e-4), outputs_precision="fp16").verdict == "noise"

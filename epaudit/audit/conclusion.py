@@ -57,7 +57,7 @@ def conclude(
     if extreme := [
         r for r in (*clean, *unstable) if any(f.inputs == "extreme" for f in r.faults or ())
     ]:
-        sentences.append(f"Only extreme inputs show a fault of {names_of(extreme)}.")
+        sentences.append(f"Only extreme inputs set {names_of(extreme)} apart from it.")
     sentences += [doubt] * bool(doubt)
     if skipped:
         sentences.append(f"Not checked: {names_of(skipped)}.")

@@ -157,7 +157,8 @@ class _Rewrite:
                     "Add", node.output[0], self._error(node.output[0], self.total), output=result
                 )
             elif node.op_type in operators.APPROXIMATED:
-                self._nudge(node)
+                for position in range(len(node.output)):
+                    self._nudge(node, position)
         graph.set_nodes(scope, self.build.nodes)
         self.build.nodes = outer
 
@@ -207,13 +208,13 @@ class _Rewrite:
             nearest = build.op("Mul", build.op("Sign", x), size)
         return build.op("Mul", build.op("Sub", nearest, x), gain)
 
-    def _nudge(self, node: NodeProto) -> None:
-        build, result = self.build, node.output[0]
+    def _nudge(self, node: NodeProto, position: int) -> None:
+        build, result = self.build, node.output[position]
         dtype = self.dtypes.get(result)
         if dtype not in ("float32", "float16") or result not in self.varying:
             return
-        node.output[0] = build.fresh()
-        exact = build.cast(node.output[0], "float32")
+        node.output[position] = build.fresh()
+        exact = build.cast(node.output[position], "float32")
         step = build.op(
             "Mul", self._gain(), self.approximation if dtype == "float32" else self.in_float16
         )
