@@ -17,6 +17,7 @@ from epaudit.explain.investigation import Explanation
 from epaudit.explain.opinions import Doubt, questioned
 from epaudit.options import Options
 from epaudit.runtime.workspace import OutOfTime
+from epaudit.text import joined
 
 # Of the time that is left when each part begins.
 _FOR_NODES, _FOR_ORDINARY, _FOR_OPINIONS = 0.75, 0.5, 0.7
@@ -47,6 +48,7 @@ class _Searching:
         self.case, self.checks, self.search = case, list(checks), Search()
         self.ran = [position for position, check in enumerate(checks) if can_run(check)]
         self.executor, self.known = case.executor, case
+        self.unfinished: list[str] = []
 
     def run(self, arbiter: Arbiter) -> tuple[list[Check], Search]:
         case, executor, varier = self.case, self.executor, self.case.varier
@@ -57,18 +59,21 @@ class _Searching:
                     self.checks[position] = with_nodes(case, self.checks[position], every=True)
         assert varier
         progress.say("searching for inputs that provoke a fault")
-        with self._part("further ordinary inputs and ways of calling", _FOR_ORDINARY):
+        with self._part("ordinary inputs", _FOR_ORDINARY):
             self._try(ordinary_attempts(case, varier), extreme=False)
         progress.say("questioning the reference")
-        with self._part("the reference itself", _FOR_OPINIONS):
+        with self._part("the reference", _FOR_OPINIONS):
             for found in questioned(self.known.on(self.known.expected.workload.calls), arbiter):
                 self._share(found)
         with self._part("extreme inputs", 1):
             self._try(extreme_attempts(case, varier), extreme=True)
-        with self._part("edge values of single nodes", 1):
+        with self._part("edge values", 1):
             self._try(
                 edge_attempts(self.known.on(self.known.expected.workload.calls), varier), True
             )
+        if self.unfinished:
+            parts = joined(self.unfinished)
+            self.search.missed.append(f"the rest of the search (raise --deep-budget for {parts})")
         if faulty := [
             self.checks[n].target.label for n in self.ran if self.checks[n].verdict.fault
         ]:
@@ -81,7 +86,7 @@ class _Searching:
             with self.executor.within(share * self.executor.seconds_left):
                 yield
         except OutOfTime:
-            self.search.missed.append(f"some of {words} (raise --deep-budget)")
+            self.unfinished.append(words)
 
     def _try(self, attempts: Iterable[Attempt], extreme: bool) -> None:
         """A target is searched until it has an ordinary fault."""

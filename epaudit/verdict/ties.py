@@ -74,7 +74,8 @@ def _scores(tables: list[Table], ranks: bool) -> Table | None:
 
 def _order(tables: list[Table], unit: float, ranks: bool) -> Array | None:
     """For each item, which of the target's rows stands for each of the reference's."""
-    if (found := _scores(tables, ranks)) is None:
+    has_more_than_scores = sum(first.shape[2] for first, _ in tables) > 1
+    if not has_more_than_scores or (found := _scores(tables, ranks)) is None:
         return None
     scores, theirs = (side.astype(np.float64) for side in found)
     items, rows = scores.shape
