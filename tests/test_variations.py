@@ -261,3 +261,14 @@ def test_cudas_faults_are_found_without_their_inputs(real_machine, name):
     if real_machine.runtime.version != "1.32.0":
         pytest.skip("these faults are known in 1.32.0")
     assert epaudit.compare(TRIGGERS / name / "model.onnx", targets="cuda:fp32").exit_code == 1
+
+
+def test_no_variation_is_too_small_for_a_pool(standin):
+    model = graphs.model(
+        """(float[1, 1, h, w] x) => (float[1, 1, p, q] y) {
+            a = Conv<strides=[16, 16]>(x, k)
+            y = MaxPool<kernel_shape=[3, 3], strides=[2, 2]>(a) }""",
+        k=normal(1, 1, 1, 1),
+    )
+    audit = on_cuda(model, standin(fault="is wrong", when="min(x.shape[2:]) < 48"))
+    assert (audit.exit_code, "odd sizes" in audit.coverage.variations) == (0, True)

@@ -64,7 +64,7 @@ class Varier:
 
     def first_of(self, choices: Choices) -> Answered | None:
         """The first that the reference accepts."""
-        return next(filter(None, map(self.answer, choices)), None)
+        return next(filter(None, map(self.answer, filter(self.variations.fits, choices))), None)
 
     def answer(self, variation: Variation) -> Answered | None:
         """None if the reference refuses it, or if its change changes nothing."""

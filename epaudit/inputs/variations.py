@@ -55,6 +55,16 @@ class Variations:
         self.model, self.changes, self.light, self._values = model, changes, light, values
         self.knobs = {name: knob for name, knob in knobs.items() if knob.meaning != "channels"}
         self._spread = [name for name, knob in self.knobs.items() if knob.meaning != "batch"]
+        self._least = _least_size(model) if model and self._spread else 0
+
+    def fits(self, variation: Variation) -> bool:
+        """Whether every pool's window still fits. The CPU provider lets one pass that does not."""
+        sizes = (
+            n
+            for name, n in variation.sizes.items()
+            if name in self._spread and n < self.knobs[name].size
+        )
+        return min(sizes, default=self._least) >= self._least
 
     def branches(self) -> list[Choices]:
         """Each is only worth a run if it takes a branch that no other has."""
@@ -138,3 +148,20 @@ class Variations:
         meanings = ("sequence", "audio", *(["side", "depth"] if span <= 256 else []))
         sizes = self._sizes(dict.fromkeys(meanings, span + 2), batch=1)
         return [Variation("sizes past a window or stride", sizes)]
+
+
+def _least_size(model: ModelProto) -> int:
+    """The side that leaves each pool a whole window, after the strides before it."""
+    strides: dict[str, int] = {}
+    least = 0
+    for node in graph.all_nodes(model.graph):
+        before = max((strides.get(name, 1) for name in node.input), default=1)
+        step, window, pads = (graph.attribute(node, n) for n in ("strides", "kernel_shape", "pads"))
+        if window and node.op_type.endswith("Pool"):
+            padding = 2 * min(pads.ints, default=0) if pads else 0
+            least = max(least, before * (max(window.ints) - padding))
+        is_down = step and node.op_type != "ConvTranspose"
+        strides |= dict.fromkeys(
+            node.output, before * max(step.ints) if step and is_down else before
+        )
+    return least
