@@ -47,12 +47,16 @@ class Verdict(StrEnum):
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The base of every record: frozen, and written without the fields that hold their defaults."""
+
     def to_json(self) -> str:
         """Strict JSON: a figure that is not finite becomes null."""
         return msgspec.json.format(msgspec.json.encode(self), indent=2).decode() + "\n"
 
 
 class ModelInfo(Record, frozen=True, kw_only=True):
+    """The audited model."""
+
     name: str
     sha256: str  # of the model's bytes followed by those of its external data files
     size: int
@@ -61,6 +65,8 @@ class ModelInfo(Record, frozen=True, kw_only=True):
 
 
 class InputInfo(Record, frozen=True, kw_only=True):
+    """One input of the first sample, and where it came from."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -69,6 +75,8 @@ class InputInfo(Record, frozen=True, kw_only=True):
 
 
 class Gpu(Record, frozen=True, kw_only=True):
+    """One GPU, as NVML describes it."""
+
     index: int  # NVML's, as nvidia-smi shows it
     name: str | None
     compute_capability: str | None
@@ -90,12 +98,16 @@ class Runtime(Record, frozen=True, kw_only=True):
 
 
 class Finding(Record, frozen=True, kw_only=True):
+    """Something wrong with a set-up, and what to do about it."""
+
     rule: str
     cause: str
     fix: str
 
 
 class ProviderStatus(Record, frozen=True, kw_only=True):
+    """Whether a provider really starts."""
+
     name: str
     started: bool
     reason: str = ""
@@ -104,6 +116,8 @@ class ProviderStatus(Record, frozen=True, kw_only=True):
 
 
 class Fingerprint(Record, frozen=True, kw_only=True):
+    """A machine and one environment on it."""
+
     schema: int
     epaudit: str
     platform: str
@@ -122,6 +136,8 @@ class Fingerprint(Record, frozen=True, kw_only=True):
 
 
 class Pattern(Record, frozen=True, kw_only=True):
+    """The form of an error, such as a shift or a wrong column."""
+
     kind: str
     summary: str
     offset: tuple[int, ...] = ()
@@ -140,6 +156,8 @@ class Histogram(Record, frozen=True, kw_only=True):
 
 
 class TopK(Record, frozen=True, kw_only=True):
+    """How far the best scores of each row agree."""
+
     k: int
     top1: float  # share of rows whose best entry is the reference's
     overlap: float  # mean share of the reference's best k that are among the target's
@@ -163,6 +181,8 @@ class LocalError(Record, frozen=True, kw_only=True):
 
 
 class OutputResult(Record, frozen=True, kw_only=True):
+    """One output of a target, at its worst sample."""
+
     name: str
     verdict: Verdict
     relative_error: float | None  # L2; for integers, bools and strings, the share that differs
@@ -188,6 +208,8 @@ class OutputResult(Record, frozen=True, kw_only=True):
 
 
 class Placement(Record, frozen=True, kw_only=True):
+    """Which providers took the nodes."""
+
     share: float  # of the nodes, taken by the target's own provider
     nodes: dict[str, int]
     elsewhere: tuple[str, ...] = ()  # operator types left to other providers
@@ -195,6 +217,8 @@ class Placement(Record, frozen=True, kw_only=True):
 
 
 class Cost(Record, frozen=True, kw_only=True):
+    """Time and memory, the latter in bytes."""
+
     build_seconds: float
     latency_ms: float | None = None
     host_memory: int | None = None
@@ -202,11 +226,15 @@ class Cost(Record, frozen=True, kw_only=True):
 
 
 class Experiment(Record, frozen=True, kw_only=True):
+    """One change that was tried against a fault."""
+
     change: str
     outcome: Outcome
 
 
 class Cause(Record, frozen=True, kw_only=True):
+    """Why a target differs, as a run has shown."""
+
     kind: str
     summary: str
     fix: str  # empty unless a run showed that it works
@@ -216,12 +244,16 @@ class Cause(Record, frozen=True, kw_only=True):
 
 
 class CulpritNode(Record, frozen=True, kw_only=True):
+    """One node of a culprit, for drawing it."""
+
     name: str
     op: str
     after: tuple[str, ...] = ()  # the culprit's own nodes that feed it
 
 
 class Culprit(Record, frozen=True, kw_only=True):
+    """The fewest nodes that were found to show a fault."""
+
     nodes: tuple[str, ...]
     optimizers: tuple[str, ...]
     wrong_side: Side
@@ -283,11 +315,15 @@ class Answer(Record, frozen=True, kw_only=True):
 
 
 class CacheUse(Record, frozen=True, kw_only=True):
+    """Whose engine cache a target had, and whether the provider read it."""
+
     kind: Literal["own", "user", "warm"]
     used: bool
 
 
 class SampleResult(Record, frozen=True, kw_only=True):
+    """A target's verdict on one sample."""
+
     label: str
     verdict: Verdict
     relative_error: float | None
@@ -304,6 +340,8 @@ class History(Record, frozen=True, kw_only=True):
 
 
 class TargetResult(Record, frozen=True, kw_only=True):
+    """All that is known of one target."""
+
     target: str
     verdict: Verdict
     reason: str
@@ -343,22 +381,29 @@ class TargetResult(Record, frozen=True, kw_only=True):
 
 
 def badness(output: OutputResult) -> tuple[int, bool, float]:
+    """A key that sorts outputs from best to worst."""
     return output.verdict.severity, output.relative_error is None, output.relative_error or 0.0
 
 
 class Distance(Record, frozen=True, kw_only=True):
+    """How far two targets are from each other."""
+
     first: str
     second: str
     relative_error: float | None
 
 
 class Difference(Record, frozen=True, kw_only=True):
+    """One fact that two environments do not share."""
+
     field: str
     before: str | None
     after: str | None
 
 
 class Upgrade(Record, frozen=True, kw_only=True):
+    """What `verify` says of the baseline as a whole."""
+
     recorded: str
     safe: bool
     changes: tuple[Difference, ...]
@@ -373,6 +418,8 @@ class Coverage(Record, frozen=True, kw_only=True):
 
 
 class Audit(Record, frozen=True, kw_only=True):
+    """The result of `compare`, `record` or `verify`."""
+
     schema: int
     created: str
     model: ModelInfo
@@ -395,12 +442,16 @@ class Audit(Record, frozen=True, kw_only=True):
 
 
 class Step(Record, frozen=True, kw_only=True):
+    """One release that a bisection tried."""
+
     version: str
     outcome: Literal["good", "bad", "skipped"]
     reason: str
 
 
 class Bisection(Record, frozen=True, kw_only=True):
+    """The result of `bisect`."""
+
     schema: int
     model: ModelInfo
     package: str
