@@ -65,3 +65,12 @@ def check_destinations(destinations: Iterable[Path], sources: Iterable[Path]) ->
         if not os.access(real if real.exists() else real.parent, os.W_OK):
             raise EpauditError(f"cannot write {path}: permission denied; give another path")
         written.add(real)
+
+
+def nearby(path: StrPath, folder: StrPath = os.curdir) -> Path | None:
+    """The way to it from `folder`. One that went further up would spell out the home folder."""
+    try:
+        relative = Path(os.path.relpath(path, folder))
+    except ValueError:  # on another Windows drive
+        return None
+    return relative if relative.parts.count("..") <= 2 else None

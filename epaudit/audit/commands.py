@@ -3,13 +3,13 @@
 import os
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from epaudit.audit.checking import Check
 from epaudit.case.case import Case
 from epaudit.core.stored import shapes_in
 from epaudit.explain.investigation import Explanation
+from epaudit.files import nearby
 from epaudit.model.load import Model
 from epaudit.options import Options
 
@@ -54,8 +54,4 @@ def command_for(
 
 def _from_here(text: str | Path) -> str:
     """A path that is near is made relative, so that no user's name must be taken out of it."""
-    if Path(text).is_absolute():
-        with suppress(ValueError):  # on another Windows drive
-            if Path(relative := os.path.relpath(text)).parts.count("..") <= 2:
-                return relative
-    return str(text)
+    return str((nearby(text) if Path(text).is_absolute() else None) or text)

@@ -118,5 +118,5 @@ def _suspect(check: Check) -> Judgement:
     run = check.judgement.run
     if check.target.cache in ("user", "warm"):
         return check.judgement
-    fresh = replace(run.configuration, cache=None)
+    fresh = run.configuration.uncached
     return replace(check.judgement, run=replace(run, configuration=fresh))

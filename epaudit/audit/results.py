@@ -104,10 +104,11 @@ def result_of(model: Model, case: Case, check: Check, given: Options) -> TargetR
 
 def _fault(case: Case, check: Check, lead: Lead, found: Explanation, command: str) -> Fault:
     judgement, cure, ruling = lead.judgement, found.cure, found.ruling
-    clean, call = lead.faults.remedy if lead.faults else None, found.shown.fault
-    variation = call.variation if len(found.shown.case.workload.samples) == 1 else ""
+    clean, shown = lead.faults.remedy if lead.faults else None, found.shown.fault
+    variation = shown.variation if len(found.shown.case.workload.samples) == 1 else ""
     affected = {sample for sample, score in judgement.by_sample.items() if not score.verdict.clean}
-    cause, culprit = None if check.target.label != EXTERNAL else check.cause, None
+    cause = check.cause if check.target.label == EXTERNAL else None
+    culprit = None
     if cure:
         cause = Cause(
             kind=cure.kind,
@@ -128,7 +129,7 @@ def _fault(case: Case, check: Check, lead: Lead, found: Explanation, command: st
         inputs="extreme"
         if lead.extreme
         else "ordinary"
-        if case.generated or call.variation or found.trigger
+        if case.generated or shown.variation or found.trigger
         else "given",
         trigger=found.trigger.words
         if found.trigger

@@ -97,7 +97,7 @@ class _Searching:
             self.known = self.known if extreme else case
             for position in clean:
                 check = self.checks[position]
-                configuration = replace(check.judgement.run.configuration, cache=None)
+                configuration = check.judgement.run.configuration.uncached
                 if case.workload.concurrency > 1 and configuration.replays:
                     continue
                 seen = case.check(configuration)
@@ -121,7 +121,7 @@ class _Searching:
         is_shared = False
         for position in self.ran:
             check = self.checks[position]
-            seen = by_the_book.check(replace(check.judgement.run.configuration, cache=None))
+            seen = by_the_book.check(check.judgement.run.configuration.uncached)
             if seen.verdict.fault and not seen.failure and not cut.judge(seen.run).verdict.fault:
                 lead = Lead(by_the_book, seen, faults=Faults((found,)))
                 self.checks[position], is_shared = replace(check, leads=(*check.leads, lead)), True

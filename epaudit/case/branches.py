@@ -58,7 +58,7 @@ def untaken(reference: Reference, taken: Set[Branch], by_shapes: bool = False) -
     """
     if (model := reference.proto) is None or not taken:
         return []
-    variable = graph.dependents(model.graph, graph.fed_names(model.graph), through_shapes=by_shapes)
+    variable = graph.input_dependents(model.graph, through_shapes=by_shapes)
 
     def inside(scope: GraphProto) -> list[str]:
         found = []

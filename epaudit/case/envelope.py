@@ -59,7 +59,7 @@ class DrawnEnvelope:
         main, dtypes = self.reference.proto.graph, {}
         with suppress(RunFailed):  # then every value may be a float
             dtypes = dict(self.reference.dtypes)
-        varying = graph.dependents(main, graph.fed_names(main), through_shapes=False)
+        varying = graph.input_dependents(main, through_shapes=False)
 
         def jumps(node: NodeProto) -> bool:
             to = graph.attribute(node, "to")

@@ -99,6 +99,11 @@ class Configuration:
         """The graph optimisers that are turned off by name."""
         return self.session.get(DISABLED, "").replace(",", " ").split()
 
+    @property
+    def uncached(self) -> Self:
+        """Building its engine afresh, as any run of another graph or workload must."""
+        return replace(self, cache=None)
+
     def options_of(self, key: str) -> dict[str, str]:
         """The options for one provider, without its name."""
         split = ((*name.split(".", 1), value) for name, value in self.options.items())

@@ -31,7 +31,7 @@ def edge_attempts(case: Case, varier: Varier) -> Iterator[Attempt]:
     cuts = Cuts(along_branches(case.on(calls[1:2] or calls)))
     cutter, random = cuts.cutter, np.random.default_rng([varier.seed, 2])
     main = cutter.model.graph
-    varying = graph.dependents(main, graph.fed_names(main), through_shapes=False)
+    varying = graph.input_dependents(main, through_shapes=False)
     weights = {tensor.name: tensor for tensor in main.initializer}
     for index in graph.one_of_each_kind(cutter.nodes):
         node = cutter.nodes[index]

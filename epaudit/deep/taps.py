@@ -37,7 +37,7 @@ def sizes_of(cuts: Cuts) -> dict[str, int]:
 def floats_among(cuts: Cuts, names: list[str]) -> list[str]:
     """For a provider that compiles, and will not hand out its arithmetic on shapes."""
     main, dtypes = cuts.cutter.model.graph, cuts.whole.reference.dtypes
-    varying = graph.dependents(main, graph.fed_names(main), through_shapes=False)
+    varying = graph.input_dependents(main, through_shapes=False)
     return [n for n in names if n in cuts.cutter.outputs or (n in varying and is_float(dtypes[n]))]
 
 

@@ -71,7 +71,7 @@ def locate(
     in `suspects` are tried first.
     """
     configuration, executor = (
-        replace(shown.fault.run.configuration, cache=None),
+        shown.fault.run.configuration.uncached,
         shown.case.executor,
     )
     before = executor.executed
@@ -180,6 +180,6 @@ def wrong_twins(shown: Shown, located: Located) -> list[NodeProto]:
     ]
     if more or not twins:
         return []
-    seen = cuts.case_of(twins).check(replace(shown.fault.run.configuration, cache=None))
+    seen = cuts.case_of(twins).check(shown.fault.run.configuration.uncached)
     wrong = {cutter.made_by[output.name] for output in seen.outputs if output.verdict.fault}
     return [cutter.nodes[index] for index in sorted(wrong)]

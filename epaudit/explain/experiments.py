@@ -1,7 +1,7 @@
 """Experiments: change one thing, run again, and see whether the fault is still there."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 from epaudit import progress
@@ -32,7 +32,7 @@ class Experiments:
 
     def __init__(self, case: Case, fault: Judgement) -> None:
         self.case, self.fault = case, fault
-        self.configuration = replace(fault.run.configuration, cache=None)
+        self.configuration = fault.run.configuration.uncached
         self.made: list[Experiment] = []
         self._ran_with: tuple[str, Verdict] | None = None
 

@@ -191,7 +191,7 @@ def _with_remedy(faults: Faults, case: Case, current: Judgement, bluntly: bool =
     """The cures together; or, `bluntly`, those that they were narrowed from, and then fp32."""
     if faults.remedy:
         return faults
-    base: Configuration = replace(current.run.configuration, cache=None)
+    base: Configuration = current.run.configuration.uncached
     together = base
     for each in faults.found:
         cure = (bluntly and each.blunter) or each.cure

@@ -83,9 +83,7 @@ def _triggered(case: Case, fault: Judgement) -> Explanation:
     seen: dict[Call, Judgement] = {}
 
     def shows(one: Case) -> bool | None:
-        seen[one.workload.calls[0]] = again = one.check(
-            replace(fault.run.configuration, cache=None)
-        )
+        seen[one.workload.calls[0]] = again = one.check(fault.run.configuration.uncached)
         return True if again.against(fault) == "same" else None if again.verdict.fault else False
 
     def shrunk(known: Explanation) -> Explanation:

@@ -40,7 +40,7 @@ def build_reproducer(found: Explanation, anonymous: bool) -> Reproducer:
         if not found.reproducible:
             raise EpauditError("a fresh session does not show the fault")
         shown, contents = _anonymous(found) if anonymous else (found.smallest, _contents(found))
-        wrong = replace(shown.fault.run.configuration, cache=None)
+        wrong = shown.fault.run.configuration.uncached
         if found.ruling.side == "reference":
             wrong = shown.case.reference.prepared(shown.case.reference.configuration)
         right = found.ruling.values if found.ruling.side == "reference" else None
@@ -75,7 +75,7 @@ def _anonymous(found: Explanation) -> tuple[Shown, str]:
     reference, workload = source.case.reference, source.case.workload
     if reference.proto is None or whole is None or found.ruling.side == "reference":
         raise EpauditError("this fault cannot be checked again with random values")
-    private = graph.dependents(whole.graph, graph.fed_names(whole.graph), through_shapes=False)
+    private = graph.input_dependents(whole.graph, through_shapes=False)
     given = source.fault.run.configuration
     # Other settings can name the user's nodes and dimensions.
     options = {key: value for key, value in given.options.items() if "_shapes" not in key}

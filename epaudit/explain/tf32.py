@@ -20,7 +20,7 @@ def harmless_tf32(case: Case, clean: Judgement, others: Sequence[Judgement]) -> 
     if max(errors.values()) <= _GAIN * _FP32_ERROR:
         return None
     full = replace(clean.run.configuration, precision="fp32", cache=None)
-    twins = (each for each in others if replace(each.run.configuration, cache=None) == full)
+    twins = (each for each in others if each.run.configuration.uncached == full)
     if not (without := next(twins, None) or case.check(full)).verdict.clean:
         return None
     left = {n: score.error or 0.0 for n, score in without.by_sample.items() if n in errors}

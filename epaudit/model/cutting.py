@@ -22,7 +22,7 @@ class Cutter:
         self.made_by = graph.producers(self.nodes)
         self.outputs = {value.name for value in main.output}
         self.inputs = {value.name: value for value in main.input}
-        self.variable = graph.dependents(main, graph.fed_names(main), through_shapes=True)
+        self.variable = graph.input_dependents(main, through_shapes=True)
         self.users: dict[str, set[int]] = defaultdict(set)
         for index, names in enumerate(self.reads):
             for name in names:

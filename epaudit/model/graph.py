@@ -133,6 +133,11 @@ def dependents(graph: GraphProto, sources: Iterable[str], *, through_shapes: boo
     return found
 
 
+def input_dependents(graph: GraphProto, *, through_shapes: bool) -> set[str]:
+    """The `dependents` of what a caller gives."""
+    return dependents(graph, fed_names(graph), through_shapes=through_shapes)
+
+
 def set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
     holder = GraphProto(node=nodes)  # copies them, as they may belong to `graph`
     graph.ClearField("node")

@@ -72,7 +72,7 @@ class _Halving:
     ) -> None:
         self.build = Builder(model, "fp16")
         main = self.build.model.graph
-        self.varying = graph.dependents(main, graph.fed_names(main), through_shapes=False)
+        self.varying = graph.input_dependents(main, through_shapes=False)
         self.dtypes, self.store, self.keep = dtypes, store, keep
 
     def scope(

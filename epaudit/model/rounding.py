@@ -122,7 +122,7 @@ class _Rewrite:
     ) -> None:
         self.build = Builder(model, "rounded")
         main = self.build.model.graph
-        self.varying = graph.dependents(main, graph.fed_names(main), through_shapes=False)
+        self.varying = graph.input_dependents(main, through_shapes=False)
         self.dtypes, self.bits, self.off_grid = dtypes, bits, off_grid
         self.scores = {choice.scores for choice in choices(model).values()}
         self.settings = tuple(self.build.input() for _ in range(8))

@@ -1,12 +1,12 @@
 """Saves a finished comparison as a baseline."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from epaudit.audit.external import EXTERNAL
 from epaudit.audit.pipeline import Audited
 from epaudit.audit.targets import Target
+from epaudit.files import nearby
 from epaudit.options import Options
 from epaudit.records import Verdict
 from epaudit.upgrade.baseline import FORMAT, Baseline, RecordedSample, write_baseline
@@ -84,8 +84,6 @@ def _places(audited: Audited, baseline: Path) -> tuple[str, ...]:
     if model.is_relative_to(audited.case.executor.store.folder):  # it was given as a ModelProto
         return ()
     places = [_from_home(str(model))]
-    with suppress(ValueError):  # on another Windows drive
-        relative = Path(os.path.relpath(model, baseline.absolute().parent))
-        if relative.parts.count("..") <= 2:  # further up, it would spell out the home folder
-            places.append(relative.as_posix())
+    if relative := nearby(model, baseline.absolute().parent):
+        places.append(relative.as_posix())
     return tuple(places)
