@@ -105,8 +105,7 @@ def fix(model: Model, output: StrPath, inputs: Sources | None = None, **keywords
     from epaudit.repair.exports import repair_export
     from epaudit.repair.repairing import repair_model
 
-    # The cure of a race can only be shown against a reference that has none.
-    options = replace(options_for("fix", inputs=inputs, **keywords), steady=True)
+    options = options_for("fix", inputs=inputs, **keywords)
     check_paths(options, [model], [Path(output)])
     with _executor(options) as executor:
         path = fetched(model_path(model, executor), options.generates)

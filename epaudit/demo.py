@@ -21,15 +21,15 @@ class Example:
 def examples() -> list[Example]:
     return [
         Example("convolution", "A healthy network, on every provider that is here.", convolution()),
+        Example("variance", "A weight that fp16 cannot hold.", variance(), ("cpu:fp16",)),
         Example(
             "normalisation",
             "A layer norm that subtracts the other way round, which an optimiser can mistake "
             "for the usual one. epaudit is given no inputs and no hint.",
-            _normalisation(),
+            normalisation(),
             ("cpu",),
             "repaired.onnx",
         ),
-        Example("variance", "A weight that fp16 cannot hold.", _variance(), ("cpu:fp16",)),
     ]
 
 
@@ -50,7 +50,7 @@ def convolution() -> ModelProto:
     )
 
 
-def _normalisation() -> ModelProto:
+def normalisation() -> ModelProto:
     return make_model(
         [
             make_node("MatMul", ["tokens", "first"], "x", "project"),
@@ -78,7 +78,7 @@ def _normalisation() -> ModelProto:
     )
 
 
-def _variance() -> ModelProto:
+def variance() -> ModelProto:
     statistics = ["gamma", "beta", "running_mean", "running_variance"]
     ones = np.ones(8, np.float32)
     return make_model(

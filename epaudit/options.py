@@ -245,7 +245,6 @@ class Options:
         commands=(*_AUDITS, "report"))
     pictures: bool = report_option(False)  # of clean outputs too
     command: str = report_option("")  # shown in reports, as the way to repeat the audit
-    steady: bool = option(False, commands=())  # a small model's reference gets one thread
     progress: Listener | None = option(None)
     # fmt: on
 

@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 import epaudit
 from epaudit.case import envelope
 from epaudit.case.cuts import FEW
-from epaudit.demo import examples
+from epaudit.demo import variance
 
 
 def explained(model, env, target="cuda:fp32", **keywords):
@@ -105,7 +105,7 @@ def test_the_end_of_the_budget_is_said_and_keeps_the_verdict(layers, standin):
 
 
 def test_a_weight_out_of_range_is_named_and_the_fix_works(tmp_path):
-    model = examples()[2].model
+    model = variance()
     cause = explained(model, None, "cpu:fp16").cause
     assert (cause.kind, cause.tensor) == ("range", "running_variance")
     assert "keep=['norm']" in cause.fix

@@ -10,7 +10,7 @@ from graphs import normal
 from onnx import helper, parser
 
 import epaudit
-from epaudit.demo import examples
+from epaudit.demo import normalisation
 
 # The Softsign reaches the output at a thousandth of its size.
 DILUTED = (
@@ -97,7 +97,7 @@ def test_every_wrong_node_is_listed_and_one_remedy_cures_all(standin):
 
 
 def test_a_wrong_fusion_is_found_though_taps_would_block_it():
-    model = examples()[1].model
+    model = normalisation()
     inner = model.graph.output[0].name
     model.graph.node.append(helper.make_node("Mul", [inner, "little"], ["faint"]))
     model.graph.node.append(helper.make_node("Add", ["faint", "one"], ["y"]))

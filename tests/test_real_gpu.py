@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import epaudit
-from epaudit.demo import examples
+from epaudit.demo import convolution, variance
 from epaudit.selftest import selftest
 
-CONVOLUTION, _, VARIANCE = (example.model for example in examples())
+CONVOLUTION, VARIANCE = convolution(), variance()
 PROVIDERS = [
     pytest.param("cuda", marks=pytest.mark.gpu),
     pytest.param("tensorrt", marks=pytest.mark.tensorrt),

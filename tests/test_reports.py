@@ -12,7 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 import epaudit
-from epaudit.demo import examples
+from epaudit.demo import variance
 from epaudit.records import Gpu, Verdict
 
 NAMES = ["<script>alert(1)</script>", "a|b", "[/bold]", "\x1b[31m`\n# x"]
@@ -170,7 +170,7 @@ def test_the_page_works_offline_in_a_real_browser(tmp_path, audit):
 
 def test_redaction_leaves_the_models_own_names_and_the_fix_alone(monkeypatch):
     monkeypatch.setenv("HOME", "/root")
-    model = examples()[2].model
+    model = variance()
     (node,) = (node for node in model.graph.node if node.name == "norm")
     node.name = "/a/root/bn"
     (result,) = epaudit.compare(model, targets="cpu:fp16").results

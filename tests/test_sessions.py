@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import epaudit
-from epaudit.demo import examples
+from epaudit.demo import normalisation
 
 APPROXIMATION = "optimization.enable_gelu_approximation"
 GELU = graphs.model(
@@ -26,7 +26,7 @@ GELU = graphs.model(
 
 
 def test_the_fix_that_is_printed_can_be_applied(cli, tmp_path):
-    model = examples()[1].model
+    model = normalisation()
     remedy = epaudit.compare(model, targets="cpu").results[0].faults[0].remedy
     assert list(remedy.session) == ["disabled_optimizers"]
     audit = epaudit.compare(model, targets=remedy.target, session=remedy.session)

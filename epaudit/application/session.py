@@ -54,7 +54,7 @@ def audit_session(
     calls = _Calls([], {})
     pipeline = Pipeline(Subject(model, reference, reference), options)
     case, running = pipeline.started(
-        [*replays, *added], lambda: _case(reference, session, calls, options)
+        [*replays, *added], lambda _: _case(reference, session, calls, options)
     )
     checks = [c for c in running if not (c.cache and c.verdict is Verdict.SKIPPED)]
     checks, search = pipeline.looked_into(case, checks)

@@ -25,6 +25,9 @@ from epaudit.runtime.vetting import vet_session
 from epaudit.threads import outcome
 from epaudit.verdict.judge import Judgement
 
+Announce = Callable[[Workload], None]  # lets the targets begin before all the answers are known
+MakeCase = Callable[[Announce], Case]
+
 
 @dataclass(frozen=True)
 class Check:
@@ -48,18 +51,11 @@ class Check:
 
 
 def start_checks(
-    model: Model,
-    reference: Reference,
-    targets: Sequence[Target],
-    make_case: Callable[[], Case],
-    calls: Future[Workload],
+    model: Model, reference: Reference, targets: Sequence[Target], make_case: MakeCase
 ) -> tuple[Case, Iterator[Check]]:
-    """The targets build their sessions while the case is made. Their checks come in order.
-
-    They begin their `calls` once those are known, which may be before all the answers are.
-    """
+    """The targets build their sessions while the case is made. Their checks come in order."""
     executor, warnings = reference.executor, _vetted(reference, targets)
-    pending: Future[Case] = Future()
+    calls, pending = Future[Workload](), Future[Case]()
     try:
         jobs = [
             None
@@ -67,7 +63,7 @@ def start_checks(
             else executor.start(_check, model, reference, target, calls, pending)
             for target in targets
         ]
-        case = make_case()
+        case = make_case(calls.set_result)
         _check_bindable(case, targets)
         pending.set_result(case := replace(case, warnings=(*case.warnings, *warnings)))
         if not calls.done():

@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from msgspec.structs import replace
 
-from epaudit.audit.checking import Check, start_checks
+from epaudit.audit.checking import Announce, Check, MakeCase, start_checks
 from epaudit.audit.coverage import coverage_of
 from epaudit.audit.explaining import explained
 from epaudit.audit.external import check_external
@@ -21,7 +20,7 @@ from epaudit.audit.summary import summarise
 from epaudit.audit.targets import Target, plan_targets
 from epaudit.case.case import Case
 from epaudit.case.sampling import sample_case
-from epaudit.core.run import RunFailed, Workload
+from epaudit.core.run import RunFailed
 from epaudit.explain.arbiter import Arbiter
 from epaudit.model.load import Model
 from epaudit.options import Options
@@ -53,7 +52,6 @@ class Pipeline:
 
     subject: Subject
     options: Options
-    _calls: Future[Workload] = dataclasses.field(default_factory=Future, init=False)
 
     def audit(self) -> Audited:
         """Run every target on the same samples as the reference, judge it, and explain it."""
@@ -66,20 +64,20 @@ class Pipeline:
         """The rows of the table."""
         return plan_targets(self.subject.tested, self.options)
 
-    def sampled(self) -> Case:
+    def sampled(self, announce: Announce) -> Case:
         """The samples, with the reference's answers."""
         return sample_case(self.subject.reference, self.options, self.subject.name)
 
     def started(
-        self, targets: Sequence[Target], make_case: Callable[[], Case]
+        self, targets: Sequence[Target], make_case: MakeCase
     ) -> tuple[Case, Iterator[Check]]:
         """The targets build their sessions while the case is made."""
-        subject, self._calls = self.subject, Future()
+        subject = self.subject
 
-        def completed() -> Case:
-            return subject.completed(make_case())
+        def completed(announce: Announce) -> Case:
+            return subject.completed(make_case(announce))
 
-        return start_checks(subject.model, subject.tested, targets, completed, self._calls)
+        return start_checks(subject.model, subject.tested, targets, completed)
 
     def looked_into(
         self,

@@ -96,8 +96,6 @@ def plan_reference(executor: Executor, model: Model, options: Options) -> Refere
     reference = Reference(
         executor, replace(plain, provider=provider.name, options=given), model.proto
     )
-    if options.steady and reference.is_small:
-        reference = reference.on_one_thread()
     if model.proto and random_nodes(model.proto):
         return reference.of(derandomized(model.proto, options.seed))
     return reference

@@ -36,11 +36,12 @@ class DrawnEnvelope:
     """The `Envelope` of one graph. Each draw is made when it is first asked for.
 
     `varying` are the outputs in which the reference has not repeated itself. `off_grid` is for
-    inputs that a target has rounded already.
+    inputs that a target has rounded already. Unless it `draws`, the fallback tolerance judges,
+    which is quick, and good for a first look.
     """
 
-    def __init__(self, reference: Reference, off_grid: bool = False) -> None:
-        self.reference, self.off_grid = reference, off_grid
+    def __init__(self, reference: Reference, off_grid: bool = False, draws: bool = True) -> None:
+        self.reference, self.off_grid, self._draws = reference, off_grid, draws
         self.problem = "" if (model := reference.proto) else "a .ort model cannot be edited"
         self.varying: set[str] = set()
         self.operators = {node.op_type for node in graph.all_nodes(model.graph)} if model else set()
@@ -68,7 +69,7 @@ class DrawnEnvelope:
     @cached_property
     def _jumps(self) -> list[NodeProto]:
         """The nodes whose output moves in steps, and that a rounding error can reach."""
-        if self.problem or self.operators.isdisjoint(operators.JUMPING):
+        if not self._draws or self.problem or self.operators.isdisjoint(operators.JUMPING):
             return []
         assert self.reference.proto
         main, dtypes = self.reference.proto.graph, {}
@@ -104,7 +105,7 @@ class DrawnEnvelope:
         with self._lock:
             turn = self._turns[call.sample % self.lanes]
         with turn:
-            if not self.problem and (call, rounding, step) not in self._drawn:
+            if self._draws and not self.problem and (call, rounding, step) not in self._drawn:
                 try:
                     self._drawn[call, rounding, step] = self._draw(call, rounding, step)
                 except RunFailed as error:

@@ -27,7 +27,7 @@ def show_demo(keep: str | None, output: Output) -> None:
                 f"cannot make {keep}: {error.strerror}; give a new folder"
             ) from error
         with chdir(folder):
-            for example in sorted(examples(), key=lambda each: bool(each.repaired)):
+            for example in examples():
                 (model := Path(f"{example.name}.onnx")).write_bytes(
                     example.model.SerializeToString()
                 )

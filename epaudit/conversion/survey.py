@@ -166,8 +166,7 @@ class Survey:
             model, names = pairing.apart(segments, of_copy=False)
             reference = self.original.of(model)
             (right,) = reference.answer([self._fed]).outputs
-            envelope = DrawnEnvelope(reference, off_grid=True)
-            envelope.problem = "" if may_draw else "it is not needed yet"
+            envelope = DrawnEnvelope(reference, off_grid=True, draws=may_draw)
             for segment, name in zip(segments, names, strict=True):
                 expected = read_values(right, {name})
                 got = {name: self._got(segment, expected[name])}

@@ -108,8 +108,7 @@ class Tapped:
             chosen = {index for cone in pending for index in cone.nodes}
             reference, call = self.cuts.cut(chosen, names, self._file)
             right = right or reference.answer([call]).outputs[0]
-            envelope = DrawnEnvelope(reference, off_grid=True)
-            envelope.problem = "" if may_draw else "it is not needed yet"
+            envelope = DrawnEnvelope(reference, off_grid=True, draws=may_draw)
             job = partial(self._results, right, envelope, call)
             results |= {r.name: r for some in mapped(job, pending, self._threads) for r in some}
             envelope.discard()

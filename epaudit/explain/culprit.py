@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from epaudit import progress
 from epaudit.case.branches import along_branches
 from epaudit.case.cuts import FEW, Cuts
+from epaudit.case.envelope import DrawnEnvelope
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import RunFailed
 from epaudit.explain.experiments import minimise
@@ -146,7 +147,7 @@ class _Search:
         def is_far(chosen: Sequence[int]) -> bool:
             with suppress(RunFailed):
                 case = self.cuts.case_of(chosen, tapped=False)
-                case.envelope.problem = "it is only a guess"
+                case = replace(case, envelope=DrawnEnvelope(case.reference, draws=False))
                 errors = (o.relative_error for o in case.check(self.configuration).outputs)
                 return any(error is None or error > halfway for error in errors)
             return False

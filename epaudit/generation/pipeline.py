@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from epaudit.audit.checking import Check
+from epaudit.audit.checking import Announce, Check
 from epaudit.audit.explaining import explained
 from epaudit.audit.pipeline import Amend, Audited, IsNews, Pipeline
 from epaudit.audit.searching import Search
@@ -125,12 +125,12 @@ class LoopPipeline(Pipeline):
             for t in targets
         ]
 
-    def sampled(self) -> Case:
+    def sampled(self, announce: Announce) -> Case:
         """The reference generates, and every target is fed its tokens."""
         writer = self.writer
         prompts = plan_prompts(writer.wiring, writer.vocabulary, self.options)
         prompts = with_another(prompts) if self.adds_a_prompt else prompts
-        script, expected = generated(self.loop, writer, prompts, self._calls.set_result)
+        script, expected = generated(self.loop, writer, prompts, announce)
         case = self._case(script, expected)
         self._consistency = case.executor.start(consistency.check_export, case, expected)
         return case

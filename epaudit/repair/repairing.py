@@ -40,7 +40,7 @@ def repair_model(pipeline: Pipeline, output: Path) -> Repair:
     )
     subject.model.editable_graph()
     check_destinations([output, Path(f"{output}.data")], subject.files)
-    case, checks = _audited(pipeline)
+    case, checks = _audited(replace(pipeline, subject=_without_races(subject)))
     first, *_ = checks = sorted(checks, key=lambda check: -check.verdict.severity)
     goal = Goal(case, limit_of(case, first, options))
     candidate = Candidate(subject.tested, first.judgement.run.configuration.uncached)
@@ -91,6 +91,12 @@ def first_run(pipeline: Pipeline) -> tuple[Case, list[Check]]:
     targets = [replace(target, cache="none") for target in pipeline.targets()]
     case, running = pipeline.started(targets, pipeline.sampled)
     return case, sorted(running, key=lambda check: -check.verdict.severity)
+
+
+def _without_races(subject: Subject) -> Subject:
+    """The cure of a race can only be shown against a reference that has none."""
+    reference = subject.reference
+    return replace(subject, reference=reference.on_one_thread()) if reference.is_small else subject
 
 
 def _audited(pipeline: Pipeline) -> tuple[Case, list[Check]]:

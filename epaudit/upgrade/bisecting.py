@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -152,7 +151,7 @@ def _step(
     """
     try:
         targets = plan_targets(case.reference, options)
-        case, running = start_checks(model, case.reference, targets, lambda: case, Future())
+        case, running = start_checks(model, case.reference, targets, lambda _: case)
         checks = list(running)
     except EpauditError as error:
         return Step(version=str(version), outcome="skipped", reason=str(error)), False

@@ -98,7 +98,7 @@ class _Verification:
         as_target = replace(subject.reference.configuration, is_reference=False)
         today = Target(REFERENCE, as_target, required=True)
         case, running = self.pipeline.started(
-            [*targets, *[today] * (not subject.original)], self._case
+            [*targets, *[today] * (not subject.original)], lambda _: self._case()
         )
         checks = list(running)
         if subject.original:
