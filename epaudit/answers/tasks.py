@@ -72,7 +72,7 @@ class Answers:
             self._rows[name, kind] = counter(noun), counter(f"padded {noun}")
         real, padded = self._rows[name, kind]
         first, second = (a.reshape(-1, *ours.shape[len(lead) :]) for a in (ours, theirs))
-        if (is_real := _real_positions(lead, inputs)) is None:
+        if (is_real := _real_positions(lead, inputs)) is None or is_real.all():
             real.add(first, second)
         else:
             real.add(first[is_real], second[is_real])

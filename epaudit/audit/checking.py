@@ -1,5 +1,6 @@
 """Runs the targets side by side and judges them. Nothing that a target does wrong is raised."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from epaudit.audit.targets import Target
 from epaudit.case.case import Case
 from epaudit.case.reference import Reference
 from epaudit.core.configuration import Configuration
+from epaudit.core.providers import CPU
 from epaudit.core.run import Workload
 from epaudit.deep.findings import NodeCheck
 from epaudit.errors import EpauditError
@@ -22,7 +24,7 @@ from epaudit.model.signature import input_slots
 from epaudit.model.values import in_numpy
 from epaudit.records import CacheUse, Cause, Verdict
 from epaudit.runtime.vetting import vet_session
-from epaudit.threads import outcome
+from epaudit.threads import mapped, outcome
 from epaudit.verdict.judge import Judgement
 
 Announce = Callable[[Workload], None]  # lets the targets begin before all the answers are known
@@ -74,15 +76,22 @@ def start_checks(
 
     def finished() -> Iterator[Check]:
         progress.say(f"running {', '.join(target.label for target in targets)}")
-        on_gpu = {t.configuration.rounding for t in targets if t.configuration.traits.nvidia}
-        for rounding in (
-            sorted(on_gpu - {"fp32"}) if on_gpu and executor.graphics.result().gpus else ()
-        ):
-            case.envelope.draw(case.workload.calls[0], rounding, Step(0))  # while CUDA loads
+        building = (t for t, job in zip(targets, jobs, strict=True) if job and not job.done())
+        _draw_ahead(case, [target.configuration for target in building])
         for target, job in zip(targets, jobs, strict=True):  # a warm run follows its cold one
             yield outcome(job) if job else _check(model, reference, target, calls, pending)
 
     return case, finished()
+
+
+def _draw_ahead(case: Case, building: Sequence[Configuration]) -> None:
+    """While providers load and compile, the idle reference begins on the envelopes they need."""
+    for each in (each for each in building if each.traits is not CPU):
+        case.envelope.prepare(each.rounding)
+    coarse = {each.rounding for each in building if each.traits.nvidia} - {"fp32"}
+    if coarse and case.executor.graphics.result().gpus:
+        wanted = list(itertools.product(sorted(coarse), case.samples[: case.threads]))
+        list(mapped(lambda w: case.envelope.draw(w[1], w[0], Step(0)), wanted, case.threads))
 
 
 def _check(

@@ -3,9 +3,9 @@
 import math
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from epaudit.core.run import Call, RunFailed, Workload
 from epaudit.core.stored import read_values
 from epaudit.model import graph, operators
 from epaudit.model.proto import NodeProto
-from epaudit.model.rounding import Choice, Rounded, Step, choices, rounded
+from epaudit.model.rounding import Bits, Choice, Rounded, Step, choices, rounded
 from epaudit.model.values import is_float, type_name
 from epaudit.records import Rounding
 from epaudit.verdict import margins
@@ -28,7 +28,7 @@ from epaudit.worker import wire
 
 _QUICK_SECONDS, _SLOW_SECONDS = 0.05, 5
 _AS_BEFORE = 2
-_HEAVY_MODEL, _HEAVY_ANSWER = 64 << 20, 1 << 20  # bytes
+_HEAVY_ANSWER = 1 << 20  # bytes
 UNROUNDED = Step(0, 0.0)
 
 
@@ -56,15 +56,15 @@ class DrawnEnvelope:
         self.answers: Mapping[Call, Path] = {}  # the reference's, where a case has them
         self._reaches: dict[Rounding, dict[str, float]] = {}
         self._lock = threading.Lock()
-        self._turns: dict[int, threading.Lock] = defaultdict(threading.Lock)
+        self._turns: dict[object, threading.RLock] = defaultdict(threading.RLock)
+        self._busy = Counter[int]()  # how many runs each lane has
 
     @cached_property
     def lanes(self) -> int:
         """The workers that draw side by side. A further one only pays where calls are heavy."""
-        size = self.reference.configuration.size
-        answers = (file.stat().st_size for file in self.answers.values())
-        is_heavy = size > _HEAVY_MODEL or max(answers, default=0) > _HEAVY_ANSWER
-        return self.reference.executor.abreast(size) if is_heavy else 1
+        reference, answers = self.reference, (f.stat().st_size for f in self.answers.values())
+        is_heavy = reference.is_heavy or max(answers, default=0) > _HEAVY_ANSWER
+        return reference.executor.abreast(reference.configuration.size) if is_heavy else 1
 
     @cached_property
     def _jumps(self) -> list[NodeProto]:
@@ -102,15 +102,19 @@ class DrawnEnvelope:
 
     def draw(self, call: Call, rounding: Rounding, step: Step) -> Draw | None:
         """None where the rounded graph does not run."""
-        with self._lock:
-            turn = self._turns[call.sample % self.lanes]
-        with turn:
-            if self._draws and not self.problem and (call, rounding, step) not in self._drawn:
+        with self._turn(key := (call, rounding, step)):
+            if self._draws and not self.problem and key not in self._drawn:
                 try:
-                    self._drawn[call, rounding, step] = self._draw(call, rounding, step)
+                    self._drawn[key] = self._draw(call, rounding, step)
                 except RunFailed as error:
                     self.problem = f"the rounded graph does not run: {error}"
-            return self._drawn.get((call, rounding, step))
+            return self._drawn.get(key)
+
+    def prepare(self, rounding: Rounding) -> None:
+        """Write the graph that rounds, which a first draw would wait for."""
+        if not self.problem:
+            with suppress(RunFailed):  # a draw will say so
+                self._rewritten(rounding, Step(0))
 
     def of(self, reference: Reference) -> "DrawnEnvelope":
         """That of another graph, for the same calls."""
@@ -122,6 +126,11 @@ class DrawnEnvelope:
             draw.base.unlink(missing_ok=True)
             draw.moved.unlink(missing_ok=True)
         self._drawn, self._bases = {}, {}
+
+    def _turn(self, key: object) -> threading.RLock:
+        """With one lane, all take turns. Else only those who ask for the same."""
+        with self._lock:
+            return self._turns[key if self.lanes > 1 else None]
 
     def _draw(self, call: Call, rounding: Rounding, step: Step) -> Draw | None:
         started = time.monotonic()
@@ -144,7 +153,7 @@ class DrawnEnvelope:
             has_repeated = not is_first or (
                 answer and is_slow and not any(unsteady(answer, draw.base))
             )
-            varying = self._varying(call, rounding, step, moved, 0 if has_repeated else 2)
+            varying = self._varying(call, rounding, step, draw, 0 if has_repeated else 2)
         if self.ranks or not self.off_grid:  # a node that does not rank cannot swap rows
             got = read_values(moved)
             ordered = untangle(read_values(draw.base), got, tie_unit(rounding), self.ranks)
@@ -157,9 +166,10 @@ class DrawnEnvelope:
         """The same graph with no rounding. The reference's answer will not always do: the added
         nodes can keep ONNX Runtime from a mistake of its own, and that difference is no rounding.
         """
-        if call not in self._bases:
-            self._bases[call], *_ = self._run(call, rounding, UNROUNDED)
-        return self._bases[call]
+        with self._turn(call):
+            if not (base := self._bases.get(call)):
+                self._bases[call] = base = self._run(call, rounding, UNROUNDED)[0]
+            return base
 
     def _is_as_before(self, draw: Draw, rounding: Rounding, step: Step) -> bool:
         """Whether it moves no output much further than a draw that has repeated."""
@@ -172,41 +182,60 @@ class DrawnEnvelope:
         return False
 
     def _varying(
-        self, call: Call, rounding: Rounding, step: Step, moved: Path, bases: int
+        self, call: Call, rounding: Rounding, step: Step, draw: Draw, bases: int
     ) -> set[str]:
         # A race shows in one run of a pair; stale memory, in the unrounded run after others.
         again = self._run(call, rounding, step, *[UNROUNDED] * bases)
-        varying = set().union(*map(unsteady, (moved, *[self._bases[call]] * bases), again))
+        varying = set().union(*map(unsteady, (draw.moved, *[draw.base] * bases), again))
         for file in set(again):
             file.unlink()
         self.varying |= varying
         if varying:
-            del self._bases[call]
+            self._bases.pop(call, None)
         return varying
 
     def rounded(self, rounding: Rounding, step: Step) -> tuple[Configuration, Path]:
         """How to run the graph that rounds, and the further inputs that say in which way."""
-        reference, bits = self.reference, margins.BITS[rounding]
-        bits = bits._replace(underflows=bits.underflows and step.local)
+        rewrite, configuration = self._rewritten(rounding, step)
+        controls = rewrite.controls(_bits(rounding, step), step)
+        return configuration, self.reference.executor.save(controls)
+
+    def _rewritten(self, rounding: Rounding, step: Step) -> tuple[Rounded, Configuration]:
+        reference, bits = self.reference, _bits(rounding, step)
         with self._lock:
             if (kind := (bits.total, bits.underflows)) not in self._rewrites:
                 rewrite = rounded(reference.graph, reference.dtypes, bits, self.off_grid)
                 self._rewrites[kind] = rewrite, reference.rewrite(rewrite.model)
-        rewrite, configuration = self._rewrites[kind]
-        controls = rewrite.controls(bits, step)
-        return configuration, reference.executor.save(controls)
+            return self._rewrites[kind]
+
+    @contextmanager
+    def _lane(self) -> Iterator[int]:
+        """The first of those that have least to do."""
+        with self._lock:
+            lane = min(range(self.lanes), key=self._busy.__getitem__)
+            self._busy[lane] += 1
+        try:
+            yield lane
+        finally:
+            with self._lock:
+                self._busy[lane] -= 1
 
     def _run(self, call: Call, rounding: Rounding, *steps: Step) -> tuple[Path, ...]:
         reference, calls = self.reference, {}
         for number, step in enumerate(dict.fromkeys(steps)):  # all in the graph of the first
             configuration, controls = self.rounded(rounding, step._replace(local=steps[0].local))
             calls[step] = Call((*call.inputs, controls), number)
-        if lane := call.sample % self.lanes:
-            configuration = replace(configuration, lane=f"draws {lane}")
         started, workload = time.monotonic(), Workload(tuple(calls[step] for step in steps))
-        outputs = reference.executor.execute(configuration, workload).succeeded().outputs
+        with self._lane() as lane:
+            in_lane = replace(configuration, lane=reference.lane(lane))
+            outputs = reference.executor.execute(in_lane, workload).succeeded().outputs
         if steps[0].gain and (seconds := (time.monotonic() - started) / len(steps)) > _SLOW_SECONDS:
             progress.say(
                 f"  a rounded run at {rounding} took {seconds:.0f} s; smaller inputs are quicker"
             )
         return outputs
+
+
+def _bits(rounding: Rounding, step: Step) -> Bits:
+    bits = margins.BITS[rounding]
+    return bits._replace(underflows=bits.underflows and step.local)

@@ -28,7 +28,7 @@ _LEAN = {
     "enable_mem_reuse": "0",
     "session.disable_prepacking": "1",
 }
-_SMALL_BYTES = 1 << 20
+_SMALL_BYTES, _HEAVY_BYTES = 1 << 20, 64 << 20
 
 
 class Reference:
@@ -85,6 +85,10 @@ class Reference:
         """How to run a graph that epaudit has added many nodes or outputs to."""
         return self.of(proto).lean(self.configuration.lane)
 
+    def lane(self, number: int) -> str:
+        """The name of one of its workers. The first is the one that answers."""
+        return f"spare {number}" if number else self.configuration.lane
+
     def lean(self, lane: str) -> Configuration:
         """How to run its graph with little memory, for a few calls."""
         return replace(self.configuration, lane=lane).with_session(_LEAN)
@@ -119,6 +123,11 @@ class Reference:
         return self.configuration.size < _SMALL_BYTES
 
     @property
+    def is_heavy(self) -> bool:
+        """Whether a session takes longer to open than a worker to start."""
+        return self.configuration.size > _HEAVY_BYTES
+
+    @property
     def nodes(self) -> int | None:
         """How many of its top-level nodes compute something."""
         return sum(n.op_type != "Constant" for n in self.proto.graph.node) if self.proto else None
@@ -141,7 +150,10 @@ class Reference:
         return self._slots_in(editable(self.proto))
 
     def _slots_in(self, model: ModelProto) -> dict[str, Slot]:
-        opened = self.executor.execute(self.rewrite(tapped(model)), Workload()).succeeded()
+        # Where there is room, the worker that answers keeps its session.
+        spare = self.is_heavy and self.executor.abreast(self.configuration.size) > 1
+        every = self.of(tapped(model)).lean(self.lane(int(spare)))
+        opened = self.executor.execute(every, Workload()).succeeded()
         found = {slot.name: slot for slot in (*opened.gives, *input_slots(model))}
         for node in model.graph.node:
             for inner in graph.subgraphs(node):

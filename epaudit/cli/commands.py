@@ -51,7 +51,8 @@ def _audit_all(name: Any, files: list[str], keywords: Keywords, *more: Any, **mo
     default = keywords.get("env", "")
     others = [spec for spec in keywords.get("targets", ()) if not spec.startswith("cpu")]
     envs = [default, *(spec.partition("@")[2] or default for spec in others[:1])]
-    with started_early(envs * ("cluster" not in keywords)):
+    spare = max(1, (os.cpu_count() or 1) - 1)  # with too few, the target's is wanted first
+    with started_early(envs[-spare:] * ("cluster" not in keywords)):
         from epaudit.cli.batches import audit_all
 
         return audit_all(name, files, keywords, _arguments(), *more, **model)

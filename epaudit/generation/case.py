@@ -1,6 +1,7 @@
 """A generation as a case: each step is a sample, held to the rounding that the loop gathers."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -51,6 +52,12 @@ class LoopEnvelope(DrawnEnvelope):
         parts.pop("first", None)
         parts["decoder"] = self.rerun.plain[0]
         return {role: DrawnEnvelope(part) for role, part in parts.items()}, self.rerun.logits
+
+    def prepare(self, rounding: Rounding) -> None:
+        """Those of all its parts."""
+        with self._turn(None), suppress(RunFailed):
+            for envelope in self._parts[0].values():
+                envelope.prepare(rounding)
 
     def _draw(self, call: Call, rounding: Rounding, step: Step) -> Draw | None:
         if call not in self._bases:

@@ -61,8 +61,10 @@ def is_added_cast(name: str) -> bool:
 
 
 def _clamp(values: Array) -> Array:
-    kept = (values == 0) | ~np.isfinite(values)
-    return np.where(kept, values, np.copysign(np.clip(np.abs(values), FP16_TINY, FP16_MAX), values))
+    sizes, held = np.abs(values), values.copy()
+    beyond = ((sizes < FP16_TINY) & (sizes > 0)) | ((sizes > FP16_MAX) & (sizes < np.inf))
+    held[beyond] = np.copysign(np.clip(sizes[beyond], FP16_TINY, FP16_MAX), values[beyond])
+    return held
 
 
 class _Halving:

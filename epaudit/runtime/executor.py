@@ -3,6 +3,7 @@
 import math
 import os
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -21,7 +22,8 @@ from epaudit.runtime.workspace import Workspace
 
 Pending = Workload | Callable[[], Workload]  # a function waits for a workload that is being made
 
-_TIMED_RUNS, _TIMED_SECONDS = 10, 0.08
+_TIMED_RUNS = 10
+_TIMED_SECONDS, _UNASKED_SECONDS = 0.08, 0.02  # in all, by whether the latency was asked for
 _FEW_PROCESSORS, _MOST_LANES = 4, 4
 _WORKER_BYTES = 1 << 30  # a worker's libraries and arena, beside three times its model
 
@@ -144,7 +146,7 @@ class Executor(Workspace):
         is_apart = on_gpu and self.abreast(0) > 1 and not self.times_alone
         gate = self._gpu if is_apart else self.processors
         with gate.among(1 if self.times_alone or on_gpu else math.inf):
-            shared = gate.inside > 1
+            shared, started = gate.inside > 1, time.monotonic()
             while not run.failure and len(times) < _TIMED_RUNS:
                 calls, timed = run.workload.calls, run.workload.timed
                 again = replace(run.workload, calls=(*calls, *timed))
@@ -153,7 +155,7 @@ class Executor(Workspace):
                 if run.configuration.binding and calls[-len(timed) :] != timed:
                     continue
                 times.append(seconds)
-                if sum(times) + seconds > _TIMED_SECONDS:
+                if self._is_timed_enough(times, time.monotonic() - started):
                     break
             runtime, host_memory = worker.usage()
             if run.failure or not run.cost:
@@ -168,6 +170,12 @@ class Executor(Workspace):
             shared=shared,
         )
         return replace(run, runtime=runtime, cost=cost)
+
+    def _is_timed_enough(self, times: list[float], elapsed: float) -> bool:
+        """Large outputs can take far longer to store and compare than to compute."""
+        if self.times_alone:
+            return sum(times) + times[-1] > _TIMED_SECONDS
+        return sum(times) + times[-1] > _UNASKED_SECONDS or elapsed > 4 * _TIMED_SECONDS
 
 
 def _ready(workload: Pending) -> Workload:

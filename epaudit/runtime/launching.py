@@ -30,8 +30,6 @@ def invocation(configuration: Configuration, script: Path, temporary: Path) -> I
     merged[CAPTURE] = ""  # epaudit may itself run inside a capture
     merged |= dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(temporary))
     merged.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads slow the start
-    # Page faults are half the cost of loading a large model, and huge pages save most of them.
-    merged.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     variables = {key: value for key, value in merged.items() if value is not None}
     return [str(environment.python), str(script)], variables
 

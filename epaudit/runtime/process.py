@@ -92,7 +92,7 @@ class Process:
     def mark_log(self) -> None:
         self._log_start = self._log.stat().st_size
 
-    def kill(self) -> None:
+    def kill(self, wait: bool = True) -> None:
         if self.alive:
             with suppress(psutil.Error, OSError):
                 if sys.platform == "win32":  # a virtual environment's python.exe is a launcher
@@ -101,7 +101,8 @@ class Process:
                 else:
                     os.killpg(self._child.pid, signal.SIGKILL)
             self._child.kill()
-        self._child.wait()
+        if wait:
+            self._child.wait()
         with suppress(OSError):
             assert self._child.stdin
             self._child.stdin.close()

@@ -55,6 +55,8 @@ class Workspace:
                 self._closed = True
                 launching.end_early_processes()
                 for process in self._processes:
+                    process.kill(wait=False)  # so that they give up their memory side by side
+                for process in self._processes:
                     process.kill()
             self._scratch.remove()  # which stops a thread that judges
             self._threads.shutdown(cancel_futures=True)

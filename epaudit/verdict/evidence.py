@@ -45,7 +45,6 @@ class Evidence:
         if not error.comparable or error.nonfinite:
             self._see_if_it_breaks(call)
         elif error.differing and not (error.continuous and self._within_floors(settled, quick)):
-            settles &= error.size <= margins.SETTLED_VALUES
             self._draw(call, settled if settles else margins.THRESHOLD)
 
     def _schedule(self) -> list[Step]:

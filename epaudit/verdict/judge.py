@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from epaudit import progress
 from epaudit.core.run import Failure, Run
-from epaudit.core.stored import read_values
+from epaudit.core.stored import read_values, shapes_in
 from epaudit.records import OutputResult, Symptom, Verdict, badness
 from epaudit.threads import mapped
 from epaudit.verdict import margins
@@ -125,13 +125,17 @@ def judge(
     has_sample = bool(calls) and not calls[0].variation
     firsts = sorted({file: n for n, file in reversed([*enumerate(target.outputs)])}.values())
 
+    def is_light(position: int) -> bool:
+        shapes = shapes_in([target.outputs[position]]).values()
+        return sum(map(math.prod, shapes)) <= margins.SETTLED_VALUES
+
     def results_of(position: int, names: set[str] | None = None) -> list[OutputResult]:
         """Only figures that are shown need settle: those of a lone call, or of these `names`."""
         call, got = calls[position], read_values(target.outputs[position])
         right = read_values(expected[call.sample], set(got) if partial else None)
         if names and not envelope.ranks:  # rows are put in order across the outputs
             right = {name: right[name] for name in names}
-        settles = bool(names) or not firsts[1:]
+        settles = (bool(names) or not firsts[1:]) and is_light(position)
         return judge_outputs(right, got, envelope, call, rounding, limits, quick, settles)
 
     for position, results in zip(firsts, mapped(results_of, firsts, threads), strict=True):
@@ -152,8 +156,7 @@ def judge(
             progress.count("judging", position + 1, len(target.outputs))
     for name, (result, position) in worst.items() if firsts[1:] and not quick else ():
         is_unsettled = result.basis == "envelope" and (result.excess or 0) > margins.SETTLED
-        is_small = math.prod(result.shape) <= margins.SETTLED_VALUES
-        if is_unsettled and is_small and not result.verdict.fault:
+        if is_unsettled and not result.verdict.fault and is_light(position):
             settled = next(each for each in results_of(position, {name}) if each.name == name)
             if settled.verdict is result.verdict:
                 worst[name] = replace(settled, sample=result.sample), position

@@ -6,7 +6,7 @@ from epaudit.records import THRESHOLD as THRESHOLD
 from epaudit.records import Rounding
 
 # Draws go on while the excess is above this, so that a clean figure is no accident of few draws.
-# In an output of more values than this it is none, and further draws are slow.
+# In a call of more values than this it is none, and further draws are slow.
 SETTLED, SETTLED_VALUES = 3.0, 1 << 22
 
 # Explained by rounding or not, a relative L2 error above this is too large to vouch for.

@@ -159,7 +159,8 @@ class Parts:
         for rows in _blocks(reach):
             octaves, moved = self._octaves[rows].astype(np.intp).ravel(), reach[rows].ravel()
             totals += np.bincount(octaves, moved, count)
-            np.maximum.at(peaks, octaves, moved)
+            further = np.flatnonzero(moved > peaks.take(octaves))  # few, after the first block
+            np.maximum.at(peaks, octaves[further], moved[further])
         return self._widened(peaks, peaks, totals)
 
     def _reduced(self, how: np.ufunc, values: Array, rows: Array | None = None) -> ByPart:

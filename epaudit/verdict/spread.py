@@ -106,8 +106,8 @@ def _blocks(array: Array) -> Iterator[Array]:
 
 def _exponents(magnitudes: Array) -> Array:
     """Counts by octave. Zeros land in the first bin, which is not used."""
-    octaves = (magnitudes.view(np.int64) >> 52) - (1023 + LOWEST)
-    return np.bincount(np.clip(octaves, 0, _BINS - 1), minlength=_BINS)
+    counts = np.bincount(magnitudes.view(np.int64) >> 52, minlength=2048)
+    return np.add.reduceat(counts, [0, *range(1024 + LOWEST, 1023 + LOWEST + _BINS)])
 
 
 def _magnitudes(reference: Array) -> Iterator[Array]:
@@ -148,6 +148,7 @@ class _Sums:
         self.scale = 2.0 ** math.floor(math.log2(min(largest, self.cut))) if extreme else 1.0
         self.nonfinite = self.differing = self.first_nonfinite = 0
         self.outsized = 0.0
+        self.work = np.empty((3, min(reference.size, _BLOCK)))  # fresh memory would double the time
 
     def of(self, reference: Array, target: Array) -> Spread:
         counts, squares = np.zeros(_BINS, np.int64), np.zeros(4)
@@ -180,11 +181,12 @@ class _Sums:
 
     def _errors(self, first: Array, second: Array, start: int) -> tuple[Array, Array, Array]:
         """Both blocks in float64 and the size of their difference, all zero where set aside."""
+        a, b, error = self.work[:, : first.size]
         if not self.sized:
-            error = (first != second).astype(np.float64)
+            a[:], b[:], error[:] = 0, 0, first != second
             self.differing += int(error.sum())
-            return np.zeros(first.size), np.zeros(first.size), error
-        a, b = first.astype(np.float64), second.astype(np.float64)
+            return a, b, error
+        a[:], b[:] = first, second
         if not math.isfinite(a.sum() + b.sum()):
             aside = ~(np.isfinite(a) & np.isfinite(b))
             wrong = aside & (a != b) & ~(np.isnan(a) & np.isnan(b))
@@ -201,4 +203,4 @@ class _Sums:
             a[aside] = b[aside] = 0
         if self.scale != 1:
             a, b = a / self.scale, b / self.scale
-        return a, b, np.abs(b - a)
+        return a, b, np.abs(np.subtract(b, a, out=error), out=error)
