@@ -8,7 +8,7 @@ from epaudit.case.envelope import DrawnEnvelope
 from epaudit.case.reference import Reference
 from epaudit.case.varying import Answered, Varier
 from epaudit.core.configuration import Configuration
-from epaudit.core.run import Call, Run, RunFailed, Workload
+from epaudit.core.run import Call, Run, Workload
 from epaudit.records import InputInfo
 from epaudit.runtime.executor import Executor
 from epaudit.verdict.judge import Judgement, judge
@@ -102,11 +102,7 @@ class Case:
 
     def check(self, configuration: Configuration) -> Judgement:
         """Run the workload on this graph with the configuration's settings, and judge it."""
-        try:
-            run = self.tested.run(self.tested.prepared(configuration), self.workload)
-        except RunFailed as error:
-            run = Run(configuration, self.workload, failure=replace(error.failure, stage="start"))
-        return self.judge(run)
+        return self.judge(self.tested.attempt(configuration, self.workload))
 
     def judge(self, run: Run, *, partial: bool = False) -> Judgement:
         """Judge a run of these samples."""

@@ -6,11 +6,14 @@ from pathlib import Path
 
 from epaudit.case.case import Case
 from epaudit.case.reference import Reference
+from epaudit.core.configuration import Configuration
 from epaudit.core.run import Call, Run, RunFailed, Workload
 from epaudit.core.stored import shapes_in
 from epaudit.model.cutting import Cutter
 from epaudit.model.signature import Slot, input_slots
 from epaudit.records import Verdict
+from epaudit.runtime.workspace import OutOfTime
+from epaudit.threads import outcome
 from epaudit.verdict.judge import Judgement
 from epaudit.worker import wire
 
@@ -34,17 +37,23 @@ class Cuts:
             node.op_type not in _SIZED_BY_VALUES for node in self.cutter.nodes
         )
 
-    def case_of(self, chosen: Collection[int], tapped: bool = True) -> Case:
-        """The same workload on these nodes alone. Unless `tapped`, only their ends are outputs."""
-        cutter, whole = self.cutter, self.whole
-        outputs = cutter.gives(chosen) if tapped else cutter.ends(chosen)
-        self._compute(cutter.needs(cutter.closed(chosen)))
-        reference, calls = self._cut(chosen, outputs, self._known)
-        workload = replace(
-            whole.workload, calls=tuple(map(calls.__getitem__, whole.workload.calls))
-        )
-        limits = whole.limits.for_cut(cutter.outputs)
-        return Case.of(reference, workload, limits, whole.envelope.off_grid)
+    def case_of(self, chosen: Collection[int]) -> Case:
+        """The same workload on these nodes alone."""
+        return self._answered(*self._alone(chosen, self.cutter.gives(chosen)))
+
+    def tried(
+        self, chosen: Collection[int], configuration: Configuration, tapped: bool = True
+    ) -> tuple[Case, Run]:
+        """Their case, and a run of it made meanwhile. Unless `tapped`, only ends are outputs."""
+        outputs = self.cutter.gives(chosen) if tapped else self.cutter.ends(chosen)
+        reference, workload = self._alone(chosen, outputs)
+        job = reference.executor.start(reference.attempt, configuration, workload)
+        try:
+            case = self._answered(reference, workload)
+        except (RunFailed, OutOfTime):
+            outcome(job)  # nothing may outlast its budget
+            raise
+        return case, outcome(job)
 
     def cut(
         self, chosen: Collection[int], outputs: Iterable[str], fed: Path | None = None
@@ -76,6 +85,21 @@ class Cuts:
             return True  # they even break it
         after = whole.judge(Run(seen.run.configuration, Workload((call,)), got), partial=True)
         return after.verdict in (Verdict.DIVERGED, verdict)
+
+    def _alone(self, chosen: Collection[int], outputs: list[str]) -> tuple[Reference, Workload]:
+        self._compute(self.cutter.needs(self.cutter.closed(chosen)))
+        reference, calls = self._cut(chosen, outputs, self._known)
+        workload = self.whole.workload
+        return reference, replace(workload, calls=tuple(map(calls.__getitem__, workload.calls)))
+
+    def _answered(self, reference: Reference, workload: Workload) -> Case:
+        """Its answers are kept, to feed later cuts."""
+        limits = self.whole.limits.for_cut(self.cutter.outputs)
+        case = Case.of(reference, workload, limits, self.whole.envelope.off_grid)
+        for call, known in self._known.items():
+            file = case.expected.by_sample[call.sample]
+            self._known[call] = dict.fromkeys(wire.manifest(file), file) | known
+        return case
 
     def _compute(self, names: Iterable[str]) -> None:
         """Have the reference's values of `names` at hand, starting from those already known."""

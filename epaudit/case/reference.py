@@ -77,6 +77,13 @@ class Reference:
         """As `Executor.execute`. A model of several graphs runs the others first."""
         return self.executor.execute(prepared, workload, measure=measure)
 
+    def attempt(self, configuration: Configuration, workload: Workload) -> Run:
+        """On this graph, with the configuration's settings. It raises no RunFailed."""
+        try:
+            return self.run(self.prepared(configuration), workload)
+        except RunFailed as error:
+            return Run(configuration, workload, failure=replace(error.failure, stage="start"))
+
     def answer(self, calls: Iterable[Call]) -> Run:
         """Its run of the calls. Raises RunFailed."""
         return self.executor.execute(self.configuration, Workload(tuple(calls))).succeeded()

@@ -24,6 +24,7 @@ from epaudit.runtime.workspace import OutOfTime
 from epaudit.verdict.margins import HOPELESS_EXCESS
 
 _DRAWN_NODES = 40
+_GUESSED_TO = 24  # nodes
 _TO_GUESS = 0.4  # of the time that is left
 
 
@@ -146,14 +147,14 @@ class _Search:
 
         def is_far(chosen: Sequence[int]) -> bool:
             with suppress(RunFailed):
-                case = self.cuts.case_of(chosen, tapped=False)
+                case, run = self.cuts.tried(chosen, self.configuration, tapped=False)
                 case = replace(case, envelope=DrawnEnvelope(case.reference, draws=False))
-                errors = (o.relative_error for o in case.check(self.configuration).outputs)
+                errors = (o.relative_error for o in case.judge(run).outputs)
                 return any(error is None or error > halfway for error in errors)
             return False
 
         with suppress(OutOfTime), executor.within(_TO_GUESS * executor.seconds_left):
-            while len(nodes) > FEW and (nodes := _half(nodes, is_far)):
+            while len(nodes) > _GUESSED_TO and (nodes := _half(nodes, is_far)):
                 self._count(len(guess := nodes))
         return guess
 
@@ -181,10 +182,10 @@ class _Search:
 
     def _probe(self, chosen: Sequence[int]) -> bool:
         try:
-            case = self.cuts.case_of(chosen, self._tapped)
+            case, run = self.cuts.tried(chosen, self.configuration, self._tapped)
         except RunFailed:
             return False  # the reference cannot run this cut, so it says nothing
-        seen, cutter = case.check(self.configuration), self.cuts.cutter
+        seen, cutter = case.judge(run), self.cuts.cutter
         if seen.against(self.fault) != "same" or (
             self._must_matter and not self.cuts.spoils(chosen, seen, self.fault.verdict)
         ):

@@ -6,7 +6,6 @@ It reports what happened and judges nothing.
 from __future__ import annotations
 
 import ctypes
-import gc
 import math
 import os
 import sys
@@ -14,7 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-gc.set_threshold(100_000)  # the imports make many objects, and no garbage
 
 import numpy as np
 import onnxruntime as ort
