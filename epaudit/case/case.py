@@ -100,6 +100,13 @@ class Case:
         first = next((label for n, label in enumerate(self.labels) if n in affected), None)
         return first if first and first != self.labels[0] else None
 
+    def is_answered_with(self, configuration: Configuration) -> bool:
+        """Whether the reference's answer is all that a check of this configuration would run."""
+        (call, *more), ours = self.workload.calls, self.reference.configuration
+        theirs = replace(configuration, model=ours.model, dynamic=(), is_reference=True)
+        is_own = self.envelope.answers.get(call) == self.expected.by_sample[call.sample]
+        return theirs == ours and is_own and not (more or self.copy)
+
     def check(self, configuration: Configuration) -> Judgement:
         """Run the workload on this graph with the configuration's settings, and judge it."""
         return self.judge(self.tested.attempt(configuration, self.workload))

@@ -39,6 +39,9 @@ class Experiments:
     def cures(self, change: str, configuration: Configuration) -> bool:
         """Whether the case is clean with this configuration. `change` puts it in words."""
         progress.say(f"  trying {change}")
+        if self.case.is_answered_with(configuration):
+            self.note(change, "cured")
+            return True
         seen = self.case.check(configuration)
         self.note(change, _OUTCOMES[seen.against(self.fault)])
         if self.fault.failure and seen.verdict in (Verdict.UNSTABLE, Verdict.DIVERGED):
