@@ -163,3 +163,12 @@ def test_onnx_is_whole_when_it_is_imported_after_an_audit(layers):
         "print(onnx.onnx_ml_pb2.ModelProto is onnx.ModelProto)"
     )
     assert subprocess.check_output([sys.executable, "-c", program, layers]).strip() == b"True"
+
+
+def test_weights_beyond_float16_are_held_at_its_ends(tmp_path):
+    given = np.array([0, 1e-12, -1e-12, 0.5, 1e9, -1e9, np.inf, np.nan], np.float32)
+    model = graphs.model("(float[8] x) => (float[8] y) { y = Mul(x, w) }", w=given)
+    epaudit.convert_to_fp16(model, tmp_path / "half.onnx")
+    (weight,) = onnx.load(tmp_path / "half.onnx").graph.initializer
+    held = [0, 2.0**-24, -(2.0**-24), 0.5, 65504, -65504, np.inf, np.nan]
+    np.testing.assert_array_equal(onnx.numpy_helper.to_array(weight), np.float16(held))

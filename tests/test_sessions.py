@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 import epaudit
+from epaudit.core.configuration import UNOPTIMISED
 from epaudit.demo import normalisation
+from epaudit.runtime.executor import Executor
 
 APPROXIMATION = "optimization.enable_gelu_approximation"
 GELU = graphs.model(
@@ -23,6 +25,24 @@ GELU = graphs.model(
     one=np.float32(1),
     half=np.float32(0.5),
 )
+
+
+@pytest.mark.parametrize(
+    ("session", "repeats_the_reference"), [({}, True), ({"enable_mem_pattern": "0"}, False)]
+)
+def test_an_experiment_is_only_spared_where_it_is_the_references_own_run(
+    monkeypatch, session, repeats_the_reference
+):
+    sessions, execute = [], Executor.execute
+
+    def watched(self, configuration, *more, **keywords):
+        sessions.extend([configuration.session] * (not configuration.is_reference))
+        return execute(self, configuration, *more, **keywords)
+
+    monkeypatch.setattr(Executor, "execute", watched)
+    (result,) = epaudit.compare(normalisation(), targets="cpu", samples=1, session=session).results
+    assert result.faults[0].cause.kind == "optimizer"
+    assert ({**session, **UNOPTIMISED} not in sessions) == repeats_the_reference
 
 
 def test_the_fix_that_is_printed_can_be_applied(cli, tmp_path):
@@ -103,11 +123,12 @@ def test_a_value_that_cannot_be_bound_is_one_message():
 
 
 @pytest.mark.parametrize("fault", [{}, {"fault": "is wrong", "op": "Softsign"}])
-def test_samples_that_are_judged_side_by_side_give_the_same(layers, standin, monkeypatch, fault):
+@pytest.mark.parametrize("heavy", ["envelope._HEAVY_ANSWER", "reference._HEAVY_BYTES"])
+def test_samples_judged_side_by_side_give_the_same(layers, standin, monkeypatch, fault, heavy):
     asked = {"targets": "cuda:fp16", "env": standin(**fault), "samples": 5, "explain": False}
     (alone,) = epaudit.compare(layers, **asked).results
     monkeypatch.setattr("epaudit.runtime.executor.Executor.abreast", lambda *_: 3)
-    monkeypatch.setattr("epaudit.case.envelope._HEAVY_ANSWER", 0)
+    monkeypatch.setattr(f"epaudit.case.{heavy}", 0)
     (together,) = epaudit.compare(layers, **asked).results
     assert (together.outputs, together.samples) == (alone.outputs, alone.samples)
     assert alone.outputs[0].basis == "envelope"

@@ -6,6 +6,7 @@ import pytest
 from graphs import normal
 
 import epaudit
+from epaudit.verdict.spread import flatten, measure
 
 X, W = normal(8, 4096), normal(4096, 32)
 MATMUL = graphs.model("(float[8, 4096] x) => (float[8, 32] y) { y = MatMul(x, w) }", w=W)
@@ -204,3 +205,9 @@ def test_rows_and_columns_of_one_output_out_of_order_get_a_verdict():
     model = graphs.model("(float[6, 9] x) => (float[6, 6] y) { y, i = TopK(x, k) }", k=[6])
     x = np.sort(normal(54))[::-1].reshape(6, 9)
     assert judged(model, x, x[[1, 0, 2, 3, 4, 5]][:, [0, 1, 2, 3, 5, 4]]).verdict == "diverged"
+
+
+def test_errors_are_counted_by_octave_and_the_extremes_at_the_ends():
+    errors = np.array([0, 1e-300, 2.0**-159, 0.75, 1, 1.5, 2.0**158, 2.0**159, 1e300])
+    spread = measure(flatten(np.zeros(errors.size)), flatten(errors))
+    assert spread.counts == {-159: 1, -1: 1, 0: 2, 158: 1, 159: 2}

@@ -92,8 +92,9 @@ def _draw_ahead(case: Case, building: Sequence[Configuration]) -> None:
         case.envelope.prepare(each.rounding)
     coarse = {each.rounding for each in building if each.traits.nvidia} - {"fp32"}
     if coarse and case.executor.graphics.result().gpus:
-        wanted = list(itertools.product(sorted(coarse), case.samples[: case.threads]))
-        list(mapped(lambda w: case.envelope.draw(w[1], w[0], Step(0)), wanted, case.threads))
+        wanted = list(itertools.product(case.samples[: case.threads], sorted(coarse)))
+        threads = len(wanted) if case.threads > 1 else 1
+        list(mapped(lambda each: case.envelope.draw(*each, Step(0)), wanted, threads))
 
 
 def _check(

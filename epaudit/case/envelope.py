@@ -3,33 +3,29 @@
 import math
 import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from epaudit import progress
 from epaudit.case.reference import Reference
-from epaudit.core.configuration import Configuration
-from epaudit.core.run import Call, RunFailed, Workload
+from epaudit.case.rounded import SLOW_SECONDS, UNROUNDED, RoundedGraph
+from epaudit.core.run import Call, RunFailed
 from epaudit.core.stored import read_values
 from epaudit.model import graph, operators
 from epaudit.model.proto import NodeProto
-from epaudit.model.rounding import Bits, Choice, Rounded, Step, choices, rounded
+from epaudit.model.rounding import Choice, Step, choices
 from epaudit.model.values import is_float, type_name
 from epaudit.records import Rounding
-from epaudit.verdict import margins
 from epaudit.verdict.draws import Draw
 from epaudit.verdict.repeats import unsteady
 from epaudit.verdict.ties import tie_unit, untangle
 from epaudit.worker import wire
 
-_QUICK_SECONDS, _SLOW_SECONDS = 0.05, 5
+_QUICK_SECONDS = 0.05
 _AS_BEFORE = 2
 _HEAVY_ANSWER = 1 << 20  # bytes
-UNROUNDED = Step(0, 0.0)
 
 
 class DrawnEnvelope:
@@ -51,13 +47,12 @@ class DrawnEnvelope:
         self.approximates = not model or not self.operators.isdisjoint(operators.APPROXIMATED)
         self.choices: Mapping[str, Choice] = choices(model) if model else {}
         self._drawn: dict[tuple[Call, Rounding, Step], Draw | None] = {}
-        self._rewrites: dict[object, tuple[Rounded, Configuration]] = {}
+        self._rounded = RoundedGraph(reference, off_grid)
         self._bases: dict[Call, Path] = {}
         self.answers: Mapping[Call, Path] = {}  # the reference's, where a case has them
         self._reaches: dict[Rounding, dict[str, float]] = {}
         self._lock = threading.Lock()
         self._turns: dict[object, threading.RLock] = defaultdict(threading.RLock)
-        self._busy = Counter[int]()  # how many runs each lane has
 
     @cached_property
     def lanes(self) -> int:
@@ -114,7 +109,7 @@ class DrawnEnvelope:
         """Write the graph that rounds, which a first draw would wait for."""
         if not self.problem:
             with suppress(RunFailed):  # a draw will say so
-                self._rewritten(rounding, Step(0))
+                self._rounded.written(rounding, Step(0))
 
     def of(self, reference: Reference) -> "DrawnEnvelope":
         """That of another graph, for the same calls."""
@@ -135,14 +130,14 @@ class DrawnEnvelope:
     def _draw(self, call: Call, rounding: Rounding, step: Step) -> Draw | None:
         started = time.monotonic()
         try:
-            (moved,) = self._run(call, rounding, step)
+            (moved,) = self._rounded.run(call, rounding, [step], self.lanes)
         except RunFailed as error:
             if error.failure.symptom != "error":
                 raise
             self._base(call, rounding)  # which must run
             return None  # a rounded value was an index or a size
         is_slow = time.monotonic() - started > (
-            _SLOW_SECONDS if self.reference.is_small else _QUICK_SECONDS
+            SLOW_SECONDS if self.reference.is_small else _QUICK_SECONDS
         )
         answer = None if self.choices else self.answers.get(call)
         if answer and is_slow and not any(unsteady(answer, moved)):  # so both have repeated
@@ -168,7 +163,8 @@ class DrawnEnvelope:
         """
         with self._turn(call):
             if not (base := self._bases.get(call)):
-                self._bases[call] = base = self._run(call, rounding, UNROUNDED)[0]
+                (base,) = self._rounded.run(call, rounding, [UNROUNDED], self.lanes)
+                self._bases[call] = base
             return base
 
     def _is_as_before(self, draw: Draw, rounding: Rounding, step: Step) -> bool:
@@ -185,7 +181,7 @@ class DrawnEnvelope:
         self, call: Call, rounding: Rounding, step: Step, draw: Draw, bases: int
     ) -> set[str]:
         # A race shows in one run of a pair; stale memory, in the unrounded run after others.
-        again = self._run(call, rounding, step, *[UNROUNDED] * bases)
+        again = self._rounded.run(call, rounding, [step, *[UNROUNDED] * bases], self.lanes)
         varying = set().union(*map(unsteady, (draw.moved, *[draw.base] * bases), again))
         for file in set(again):
             file.unlink()
@@ -193,49 +189,3 @@ class DrawnEnvelope:
         if varying:
             self._bases.pop(call, None)
         return varying
-
-    def rounded(self, rounding: Rounding, step: Step) -> tuple[Configuration, Path]:
-        """How to run the graph that rounds, and the further inputs that say in which way."""
-        rewrite, configuration = self._rewritten(rounding, step)
-        controls = rewrite.controls(_bits(rounding, step), step)
-        return configuration, self.reference.executor.save(controls)
-
-    def _rewritten(self, rounding: Rounding, step: Step) -> tuple[Rounded, Configuration]:
-        reference, bits = self.reference, _bits(rounding, step)
-        with self._lock:
-            if (kind := (bits.total, bits.underflows)) not in self._rewrites:
-                rewrite = rounded(reference.graph, reference.dtypes, bits, self.off_grid)
-                self._rewrites[kind] = rewrite, reference.rewrite(rewrite.model)
-            return self._rewrites[kind]
-
-    @contextmanager
-    def _lane(self) -> Iterator[int]:
-        """The first of those that have least to do."""
-        with self._lock:
-            lane = min(range(self.lanes), key=self._busy.__getitem__)
-            self._busy[lane] += 1
-        try:
-            yield lane
-        finally:
-            with self._lock:
-                self._busy[lane] -= 1
-
-    def _run(self, call: Call, rounding: Rounding, *steps: Step) -> tuple[Path, ...]:
-        reference, calls = self.reference, {}
-        for number, step in enumerate(dict.fromkeys(steps)):  # all in the graph of the first
-            configuration, controls = self.rounded(rounding, step._replace(local=steps[0].local))
-            calls[step] = Call((*call.inputs, controls), number)
-        started, workload = time.monotonic(), Workload(tuple(calls[step] for step in steps))
-        with self._lane() as lane:
-            in_lane = replace(configuration, lane=reference.lane(lane))
-            outputs = reference.executor.execute(in_lane, workload).succeeded().outputs
-        if steps[0].gain and (seconds := (time.monotonic() - started) / len(steps)) > _SLOW_SECONDS:
-            progress.say(
-                f"  a rounded run at {rounding} took {seconds:.0f} s; smaller inputs are quicker"
-            )
-        return outputs
-
-
-def _bits(rounding: Rounding, step: Step) -> Bits:
-    bits = margins.BITS[rounding]
-    return bits._replace(underflows=bits.underflows and step.local)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from epaudit.case.case import Case
 from epaudit.case.copies import with_copy
-from epaudit.case.envelope import UNROUNDED, DrawnEnvelope
+from epaudit.case.envelope import DrawnEnvelope
 from epaudit.case.reference import Reference
+from epaudit.case.rounded import UNROUNDED, RoundedGraph
 from epaudit.core.run import Call, Run, RunFailed, Workload
 from epaudit.core.stored import shapes_in
 from epaudit.generation.export import Role
@@ -44,31 +45,31 @@ class LoopEnvelope(DrawnEnvelope):
         return LoopEnvelope(reference, self.script, None)
 
     @cached_property
-    def _parts(self) -> tuple[dict[Role, DrawnEnvelope], Callable[[Stages], Logits]]:
+    def _parts(self) -> tuple[dict[Role, RoundedGraph], Callable[[Stages], Logits]]:
         """The graphs that are rounded, and the way to run them."""
         parts = dict(self.loop.parts)
         if not (self.rerun and self.rerun.plain):
-            return {role: DrawnEnvelope(part) for role, part in parts.items()}, self._stepwise
+            return {role: RoundedGraph(part) for role, part in parts.items()}, self._stepwise
         parts.pop("first", None)
         parts["decoder"] = self.rerun.plain[0]
-        return {role: DrawnEnvelope(part) for role, part in parts.items()}, self.rerun.logits
+        return {role: RoundedGraph(part) for role, part in parts.items()}, self.rerun.logits
 
     def prepare(self, rounding: Rounding) -> None:
         """Those of all its parts."""
         with self._turn(None), suppress(RunFailed):
-            for envelope in self._parts[0].values():
-                envelope.prepare(rounding)
+            for part in self._parts[0].values():
+                part.written(rounding, Step(0))
 
     def _draw(self, call: Call, rounding: Rounding, step: Step) -> Draw | None:
         if call not in self._bases:
-            self._bases[call] = self._rounded("fp32", UNROUNDED)(call.sample)
-        return Draw(self._bases[call], self._rounded(rounding, step)(call.sample))
+            self._bases[call] = self._looped("fp32", UNROUNDED)(call.sample)
+        return Draw(self._bases[call], self._looped(rounding, step)(call.sample))
 
-    def _rounded(self, rounding: Rounding, step: Step) -> Logits:
+    def _looped(self, rounding: Rounding, step: Step) -> Logits:
         if (rounding, step) not in self._logits:
-            (envelopes, run), stages = self._parts, {}
-            for role, envelope in envelopes.items():
-                configuration, controls = envelope.rounded(rounding, step)
+            (parts, run), stages = self._parts, {}
+            for role, part in parts.items():
+                configuration, controls = part.controlled(rounding, step)
                 lane = "" if role == "decoder" else f"rounded {role}"
                 stages[role] = Stage(replace(configuration, lane=lane), (controls,))
             self._logits[rounding, step] = run(stages)

@@ -177,7 +177,7 @@ class Executor(Workspace):
         """Large outputs can take far longer to store and compare than to compute."""
         if self.times_alone:
             return sum(times) + times[-1] > _TIMED_SECONDS
-        return sum(times) + times[-1] > _UNASKED_SECONDS or elapsed > 4 * _TIMED_SECONDS
+        return sum(times) + times[-1] > _UNASKED_SECONDS or elapsed > 2 * _TIMED_SECONDS
 
 
 def _ready(workload: Pending) -> Workload:

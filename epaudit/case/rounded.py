@@ -1,0 +1,82 @@
+"""Runs a reference's graph with its floats rounded."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from epaudit import progress
+from epaudit.case.reference import Reference
+from epaudit.core.configuration import Configuration
+from epaudit.core.run import Call, Workload
+from epaudit.model.rounding import Bits, Rounded, Step, rounded
+from epaudit.records import Rounding
+from epaudit.verdict import margins
+
+UNROUNDED = Step(0, 0.0)
+SLOW_SECONDS = 5
+
+
+class RoundedGraph:
+    """Any thread may use it, and every method may raise RunFailed.
+
+    `off_grid` is for inputs that a target has rounded already.
+    """
+
+    def __init__(self, reference: Reference, off_grid: bool = False) -> None:
+        self.reference, self.off_grid = reference, off_grid
+        self._written: dict[object, tuple[Rounded, Configuration]] = {}
+        self._busy = Counter[int]()  # how many runs each lane has
+        self._lock = threading.Lock()
+
+    def written(self, rounding: Rounding, step: Step) -> tuple[Rounded, Configuration]:
+        """The graph that rounds. One serves most precisions and steps."""
+        reference, bits = self.reference, _bits(rounding, step)
+        with self._lock:
+            if (kind := (bits.total, bits.underflows)) not in self._written:
+                rewrite = rounded(reference.graph, reference.dtypes, bits, self.off_grid)
+                self._written[kind] = rewrite, reference.rewrite(rewrite.model)
+            return self._written[kind]
+
+    def controlled(self, rounding: Rounding, step: Step) -> tuple[Configuration, Path]:
+        """How to run that graph, and the further inputs that say in which way it rounds."""
+        rewrite, configuration = self.written(rounding, step)
+        controls = rewrite.controls(_bits(rounding, step), step)
+        return configuration, self.reference.executor.save(controls)
+
+    def run(
+        self, call: Call, rounding: Rounding, steps: Sequence[Step], lanes: int
+    ) -> tuple[Path, ...]:
+        """The outputs of each step, all in the graph of the first, and in one of these lanes."""
+        reference, calls = self.reference, {}
+        for number, step in enumerate(dict.fromkeys(steps)):
+            configuration, controls = self.controlled(rounding, step._replace(local=steps[0].local))
+            calls[step] = Call((*call.inputs, controls), number)
+        started, workload = time.monotonic(), Workload(tuple(calls[step] for step in steps))
+        with self._least_busy(lanes) as lane:
+            in_lane = replace(configuration, lane=reference.lane(lane))
+            outputs = reference.executor.execute(in_lane, workload).succeeded().outputs
+        if steps[0].gain and (seconds := (time.monotonic() - started) / len(steps)) > SLOW_SECONDS:
+            progress.say(
+                f"  a rounded run at {rounding} took {seconds:.0f} s; smaller inputs are quicker"
+            )
+        return outputs
+
+    @contextmanager
+    def _least_busy(self, lanes: int) -> Iterator[int]:
+        with self._lock:
+            lane = min(range(lanes), key=self._busy.__getitem__)
+            self._busy[lane] += 1
+        try:
+            yield lane
+        finally:
+            with self._lock:
+                self._busy[lane] -= 1
+
+
+def _bits(rounding: Rounding, step: Step) -> Bits:
+    bits = margins.BITS[rounding]
+    return bits._replace(underflows=bits.underflows and step.local)
