@@ -25,7 +25,7 @@ from epaudit.worker import wire
 
 _QUICK_SECONDS = 0.05
 _AS_BEFORE = 2
-_HEAVY_ANSWER = 1 << 20  # bytes
+_HEAVY_ANSWER, _LIGHT_ANSWER = 1 << 20, 1 << 16  # bytes
 
 
 class DrawnEnvelope:
@@ -57,9 +57,13 @@ class DrawnEnvelope:
     @cached_property
     def lanes(self) -> int:
         """The workers that draw side by side. A further one only pays where calls are heavy."""
-        reference, answers = self.reference, (f.stat().st_size for f in self.answers.values())
-        is_heavy = reference.is_heavy or max(answers, default=0) > _HEAVY_ANSWER
+        reference = self.reference
+        is_heavy = reference.is_heavy or self._answer_bytes > _HEAVY_ANSWER
         return reference.executor.abreast(reference.configuration.size) if is_heavy else 1
+
+    @property
+    def _answer_bytes(self) -> int:
+        return max((file.stat().st_size for file in self.answers.values()), default=0)
 
     @cached_property
     def _jumps(self) -> list[NodeProto]:
@@ -106,8 +110,8 @@ class DrawnEnvelope:
             return self._drawn.get(key)
 
     def prepare(self, rounding: Rounding) -> None:
-        """Write the graph that rounds, which a first draw would wait for."""
-        if not self.problem:
+        """Write the graph that rounds. At fp32, a few values mostly pass without a draw."""
+        if not self.problem and (rounding != "fp32" or self._answer_bytes > _LIGHT_ANSWER):
             with suppress(RunFailed):  # a draw will say so
                 self._rounded.written(rounding, Step(0))
 
