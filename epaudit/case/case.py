@@ -104,7 +104,7 @@ class Case:
         """Whether the reference's answer is all that a check of this configuration would run."""
         (call, *more), ours = self.workload.calls, self.reference.configuration
         theirs = replace(configuration, model=ours.model, dynamic=(), is_reference=True)
-        is_own = self.envelope.answers.get(call) == self.expected.by_sample[call.sample]
+        is_own = self.envelope.answers.get(call) in self.expected.outputs
         return theirs == ours and is_own and not (more or self.copy)
 
     def check(self, configuration: Configuration) -> Judgement:
