@@ -11,7 +11,11 @@ from onnx.reference import ReferenceEvaluator
 import epaudit
 from epaudit.case import envelope
 from epaudit.case.cuts import FEW
+from epaudit.core.stored import read_values
 from epaudit.demo import variance
+from epaudit.explain.evaluator import Evaluator
+from epaudit.model.values import dtype_of
+from epaudit.worker import wire
 
 
 def explained(model, env, target="cuda:fp32", **keywords):
@@ -249,3 +253,26 @@ class TestAnonymize:
         audit, files = self.bundle(tmp_path, standin(fault="is wrong", op="secret_w"))
         assert "does not survive" in audit.bundle
         assert sorted(files) == ["audit.json", "report.md"]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("body", "right"),
+    [
+        ("y = ReduceMean<keepdims=0>(x)", 1),
+        ("y = ReduceLogSum<keepdims=0>(x)", np.log(1 << 18)),
+        ("y = ReduceL2<keepdims=0>(x)", 512),
+        (
+            """c = Constant<value=bool {1}>() y = If(c) <
+                then_branch=a() => (p) { p = ReduceLogSum<keepdims=0>(x) },
+                else_branch=b() => (q) { q = ReduceMax<keepdims=0>(x) }>""",
+            np.log(1 << 18),
+        ),
+    ],
+)
+def test_the_arbiter_does_not_share_an_overflow_inside_a_sum(tmp_path, dtype, body, right):
+    onnx.save(graphs.model(f"({dtype}[512, 512] x) => ({dtype} y) {{ {body} }}"), tmp_path / "m")
+    wire.write(tmp_path / "x", {"x": np.ones((512, 512), dtype_of(dtype))})
+    Evaluator().run(str(tmp_path / "m"), [str(tmp_path / "x")], str(tmp_path / "y"))
+    got = read_values(tmp_path / "y")["y"]
+    assert (got.dtype.name, float(got)) == (dtype, pytest.approx(right, rel=1e-2))

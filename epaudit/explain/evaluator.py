@@ -1,7 +1,8 @@
 """Runs a small graph with onnx.reference. A child process: it is slow to load and may not end."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from onnx.reference.op_run import OpRun
 
 from epaudit.core.stored import read_values
 from epaudit.explain.attention import GroupQueryAttention
-from epaudit.model import graph
+from epaudit.model import graph, operators
 from epaudit.worker import serving, wire
 
 _MOST_VALUES = 1 << 21
@@ -26,6 +27,27 @@ class BatchNormalization(OpRun):
     def _run(self, x: Any, *parameters: Any, epsilon: float = 1e-5, **_: Any) -> tuple[Any]:
         scale, bias, mean, variance = (p.reshape(-1, *[1] * (x.ndim - 2)) for p in parameters)
         return (((x - mean) / np.sqrt(variance + epsilon) * scale + bias).astype(x.dtype),)
+
+
+class _WideSums(ReferenceEvaluator):
+    """onnx.reference adds 16-bit floats up in their own type, and would side with an overflow."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        for node in self.rt_nodes_:
+            if operators.accumulates(node.op_type):
+                node.run = partial(_in_float32, node.run)
+
+
+def _in_float32(run: Callable[..., Any], *inputs: Any, **keywords: Any) -> tuple[Any, ...]:
+    narrow = inputs[0].dtype
+    if narrow.name not in ("float16", "bfloat16"):
+        return tuple(run(*inputs, **keywords))
+    return _retyped(run(*_retyped(inputs, narrow, np.float32), **keywords), np.float32, narrow)
+
+
+def _retyped(values: Iterable[Any], old: Any, new: Any) -> tuple[Any, ...]:
+    return tuple(v.astype(new) if v is not None and v.dtype == old else v for v in values)
 
 
 def _alone(node: onnx.NodeProto, inputs: Iterable[str]) -> onnx.GraphProto:
@@ -45,7 +67,7 @@ class Evaluator:
         overrides.append(GroupQueryAttention)
         feed = read_values(map(Path, inputs), {value.name for value in proto.graph.input})
         with np.errstate(all="ignore"):
-            values = ReferenceEvaluator(proto, new_ops=overrides).run(None, feed)
+            values = _WideSums(proto, new_ops=overrides).run(None, feed)
         names = [value.name for value in proto.graph.output]
         wire.write(Path(output), dict(zip(names, values, strict=True)))
 

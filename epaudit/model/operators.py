@@ -14,6 +14,8 @@ CONTRACTIONS = _names("""
     MatMulNBits
 """)
 
+_ACCUMULATING = _names("Reduce Pool Normalization Softmax CumSum LRN Loss")  # parts of names
+
 # These pass their first input's elements on unchanged.
 RESHAPING = _names("Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice Split")
 
@@ -67,6 +69,11 @@ _FIRST_SETTING = {
     **dict.fromkeys(_names("Range OneHot MelWeightMatrix"), 0),
     "NonMaxSuppression": 2,
 }
+
+
+def accumulates(op_type: str) -> bool:
+    """Whether it adds up many values, whose total may be far larger than its result."""
+    return op_type in CONTRACTIONS or any(word in op_type for word in _ACCUMULATING)
 
 
 def is_setting(node: NodeProto, position: int) -> bool:
