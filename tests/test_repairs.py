@@ -132,3 +132,14 @@ def test_a_fault_that_the_reference_shares_is_not_called_repaired(tmp_path):
     repair = epaudit.fix(model, tmp_path / "out.onnx", targets="cpu", deep=True)
     assert (repair.exit_code, repair.output) == (1, None)
     assert "the reference runs too" in repair.left[0]
+
+
+@pytest.mark.parametrize("wrong", ["reference", "target"])
+def test_a_hidden_difference_only_needs_a_repair_if_it_is_the_targets(tmp_path, standin, wrong):
+    model = graphs.model("(float[4, 64] x) => (float[4, 64] y) { s = Softsign(x) y = Sign(s) }")
+    faulty = f"cuda:fp32@{standin(fault='is wrong', op='Softsign')}"
+    sides = {"reference": "cpu", "target": "cpu", wrong: faulty}
+    asked = {"reference": sides["reference"], "targets": sides["target"], "samples": 1}
+    repair = epaudit.fix(model, tmp_path / "out.onnx", deep=True, **asked)
+    assert repair.before.verdict.clean
+    assert (repair.exit_code == 0 and not repair.edits) == (wrong == "reference")

@@ -84,14 +84,13 @@ class Search:
         return None
 
     def _hidden_fault(self, goal: Goal, candidate: Candidate) -> Explanation | None:
-        """With --deep, a node that is wrong though the outputs are clean."""
+        """With --deep, a node that the target has wrong though the outputs are clean."""
         if not self.deep or (answers := copy_run(case := goal.of(candidate))).failure:
             return None
         case = alone(case, answers)
         nodes = check_nodes(case, candidate.configuration, case.samples[:1])
-        return next(
-            (investigate(each.case, each.fault, self.arbiter) for each in nodes.wrong), None
-        )
+        faults = (investigate(each.case, each.fault, self.arbiter) for each in nodes.wrong)
+        return next((fault for fault in faults if fault.ruling.side != "reference"), None)
 
     def _what_is_left(self) -> list[str]:
         if not (fault := self._stuck):
