@@ -57,8 +57,6 @@ def start_checks(
 ) -> tuple[Case, Iterator[Check]]:
     """The targets build their sessions while the case is made. Their checks come in order."""
     executor, warnings = reference.executor, _vetted(reference, targets)
-    is_cpu_alone = all(target.configuration.traits is CPU for target in targets)
-    executor.cpu_yields = not (is_cpu_alone and reference.is_heavy)
     calls, pending = Future[Workload](), Future[Case]()
     try:
         jobs = [

@@ -45,14 +45,13 @@ def _arguments() -> list[str]:
 
 
 def _audit_all(name: Any, files: list[str], keywords: Keywords, *more: Any, **model: Any) -> int:
-    """Workers for the reference and the slowest target start first, on the spare processors."""
+    """A worker for the reference, and one for the first target that cannot borrow that."""
     from epaudit.runtime.launching import started_early
 
     default = keywords.get("env", "")
     others = [spec for spec in keywords.get("targets", ()) if not spec.startswith("cpu")]
-    envs = [default, (others and others[0].partition("@")[2]) or default]
-    spare = max(1, (os.cpu_count() or 1) - 1)
-    with started_early(envs[-spare:] * ("cluster" not in keywords)):
+    envs = [default, *(spec.partition("@")[2] or default for spec in others[:1])]
+    with started_early(envs * ("cluster" not in keywords)):
         from epaudit.cli.batches import audit_all
 
         return audit_all(name, files, keywords, _arguments(), *more, **model)

@@ -38,7 +38,6 @@ class Executor(Workspace):
         self.processors = Gate()  # held by all that computes, and alone while a target is timed
         self.executed = 0
         self.times_alone = True  # else a target may be timed while the processors are at work
-        self.cpu_yields = True  # a CPU target may wait for the others, and take over a worker
         self.environments: dict[str, Environment] = {}  # those of applications, by their labels
         self._memory, self._gpu = Gate(), Gate()
         self._free_bytes = psutil.virtual_memory().available
@@ -109,8 +108,7 @@ class Executor(Workspace):
     def _goes_last(self, configuration: Configuration) -> bool:
         """On few processors, a CPU target does best to wait for a worker that is finished."""
         is_plain = configuration.traits is CPU and not configuration.session
-        is_crowded = (os.cpu_count() or 1) <= _FEW_PROCESSORS
-        return is_plain and is_crowded and self.cpu_yields and not self.times_alone
+        return is_plain and not self.times_alone and (os.cpu_count() or 1) <= _FEW_PROCESSORS
 
     def _run(self, configuration: Configuration, pending: Pending, measure: bool) -> Run:
         borrows = (
