@@ -9,11 +9,11 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import epaudit
-from epaudit.case import envelope
 from epaudit.case.cuts import FEW
 from epaudit.core.stored import read_values
 from epaudit.demo import variance
 from epaudit.explain.evaluator import Evaluator
+from epaudit.model.rounding import rounded
 from epaudit.model.values import dtype_of
 from epaudit.worker import wire
 
@@ -49,13 +49,13 @@ def test_probes_grow_with_the_logarithm_of_the_nodes(standin):
 
 
 def test_the_large_cuts_of_a_gross_fault_take_no_rounded_runs(standin, monkeypatch):
-    sizes, rounded = [], envelope.rounded
+    sizes = []
 
     def noted(model, *more):
         sizes.append(len(model.graph.node))
         return rounded(model, *more)
 
-    monkeypatch.setattr(envelope, "rounded", noted)
+    monkeypatch.setattr("epaudit.case.rounded.rounded", noted)
     culprit = explained(chain(400, 321), standin(fault="is wrong", op="Softsign")).culprit
     assert culprit.nodes == ("v322",)
     assert {size for size in sizes if size > FEW} == {400}

@@ -188,7 +188,7 @@ def test_every_output_of_a_recurrent_node_has_its_approximations():
 
 @pytest.mark.parametrize("every", [2, 3])
 def test_a_race_in_a_slow_model_widens_nothing(layers, standin, monkeypatch, every):
-    monkeypatch.setattr("epaudit.case.envelope._SLOW_SECONDS", 0)
+    monkeypatch.setattr("epaudit.case.envelope.SLOW_SECONDS", 0)
     monkeypatch.setattr("epaudit.case.sampling._REPEAT_SECONDS", 0)
     env = standin(fault="races", op="Softsign", every=every, factor=1.03)
     epaudit.compare(layers, targets="cpu", save_inputs=layers.with_name("x.npz"))
