@@ -10,7 +10,10 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import epaudit
+from epaudit.core.configuration import THREADS
+from epaudit.demo import normalisation
 from epaudit.report.snippets import snippets
+from epaudit.runtime.executor import Executor
 
 DATA = Path(__file__).parent / "data"
 
@@ -143,3 +146,17 @@ def test_a_hidden_difference_only_needs_a_repair_if_it_is_the_targets(tmp_path, 
     repair = epaudit.fix(model, tmp_path / "out.onnx", deep=True, **asked)
     assert repair.before.verdict.clean
     assert (repair.exit_code == 0 and not repair.edits) == (wrong == "reference")
+
+
+def test_a_small_model_is_repaired_against_a_reference_on_one_thread(tmp_path, monkeypatch):
+    threads, execute = set(), Executor.execute
+
+    def watched(self, configuration, *more, **keywords):
+        run = execute(self, configuration, *more, **keywords)
+        if configuration.is_reference and run.outputs:
+            threads.add(configuration.session.get(THREADS))
+        return run
+
+    monkeypatch.setattr(Executor, "execute", watched)
+    repair = epaudit.fix(normalisation(), tmp_path / "out.onnx", targets="cpu")
+    assert (repair.exit_code, bool(repair.edits), threads) == (0, True, {"1"})

@@ -33,14 +33,11 @@ _ATTEMPTS = 3  # searches, each with the unseen samples that the one before has 
 
 def repair_model(pipeline: Pipeline, output: Path) -> Repair:
     """`output` is written only once the very same bytes have passed on the target."""
-    subject, options, executor = (
-        pipeline.subject,
-        pipeline.options,
-        pipeline.subject.tested.executor,
-    )
+    subject, options = _without_races(pipeline.subject), pipeline.options
+    executor = subject.tested.executor
     subject.model.editable_graph()
     check_destinations([output, Path(f"{output}.data")], subject.files)
-    case, checks = _audited(replace(pipeline, subject=_without_races(subject)))
+    case, checks = _audited(replace(pipeline, subject=subject))
     first, *_ = checks = sorted(checks, key=lambda check: -check.verdict.severity)
     goal = Goal(case, limit_of(case, first, options))
     candidate = Candidate(subject.tested, first.judgement.run.configuration.uncached)
@@ -95,8 +92,9 @@ def first_run(pipeline: Pipeline) -> tuple[Case, list[Check]]:
 
 def _without_races(subject: Subject) -> Subject:
     """The cure of a race can only be shown against a reference that has none."""
-    reference = subject.reference
-    return replace(subject, reference=reference.on_one_thread()) if reference.is_small else subject
+    sides = {subject.reference, subject.tested}  # mostly one, which they must stay
+    steady = {each: each.on_one_thread() if each.is_small else each for each in sides}
+    return replace(subject, reference=steady[subject.reference], tested=steady[subject.tested])
 
 
 def _audited(pipeline: Pipeline) -> tuple[Case, list[Check]]:
