@@ -42,7 +42,7 @@ class Cuts:
         return self._answered(*self._alone(chosen, self.cutter.gives(chosen)))
 
     def tried(
-        self, chosen: Collection[int], configuration: Configuration, tapped: bool = True
+        self, chosen: Collection[int], configuration: Configuration, tapped: bool
     ) -> tuple[Case, Run]:
         """Their case, and a run of it made meanwhile. Unless `tapped`, only ends are outputs."""
         outputs = self.cutter.gives(chosen) if tapped else self.cutter.ends(chosen)
@@ -93,13 +93,17 @@ class Cuts:
         return reference, replace(workload, calls=tuple(map(calls.__getitem__, workload.calls)))
 
     def _answered(self, reference: Reference, workload: Workload) -> Case:
-        """Its answers are kept, to feed later cuts."""
         limits = self.whole.limits.for_cut(self.cutter.outputs)
         case = Case.of(reference, workload, limits, self.whole.envelope.off_grid)
-        for call, known in self._known.items():
-            file = case.expected.by_sample[call.sample]
-            self._known[call] = dict.fromkeys(wire.manifest(file), file) | known
+        self._keep(case.expected)
         return case
+
+    def _keep(self, answers: Run) -> None:
+        """They feed later cuts."""
+        files = answers.by_sample
+        for call, known in self._known.items():
+            file = files[call.sample]
+            self._known[call] = dict.fromkeys(wire.manifest(file), file) | known
 
     def _compute(self, names: Iterable[str]) -> None:
         """Have the reference's values of `names` at hand, starting from those already known."""
@@ -111,8 +115,7 @@ class Cuts:
             made = (name for index in sorted(nodes) for name in cutter.nodes[index].output)
             missing = [name for name in made if name in cutter.variable]
         reference, calls = self._cut(nodes, missing, self._known)
-        for call, file in zip(calls, reference.answer(calls.values()).outputs, strict=True):
-            self._known[call] = dict.fromkeys(missing, file) | self._known[call]
+        self._keep(reference.answer(calls.values()))
 
     def _cut(
         self, chosen: Collection[int], outputs: list[str], files: dict[Call, Files]

@@ -159,7 +159,7 @@ class Reference:
     def _slots_in(self, model: ModelProto) -> dict[str, Slot]:
         # Where there is room, the worker that answers keeps its session.
         spare = self.is_heavy and self.executor.abreast(self.configuration.size) > 1
-        every = self.of(tapped(model)).lean(self.lane(int(spare)))
+        every = replace(self.rewrite(tapped(model)), lane=self.lane(int(spare)))
         opened = self.executor.execute(every, Workload()).succeeded()
         found = {slot.name: slot for slot in (*opened.gives, *input_slots(model))}
         for node in model.graph.node:
