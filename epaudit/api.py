@@ -6,11 +6,8 @@ Their keywords are the fields of `epaudit.options.Options`: the flags, with unde
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
-
-from msgspec.structs import replace as changed
 
 from epaudit import progress as progress_log
 from epaudit.audit.delivery import delivered, redacted
@@ -24,6 +21,7 @@ from epaudit.core.configuration import UNOPTIMISED, Configuration
 from epaudit.core.run import RunFailed
 from epaudit.errors import EpauditError
 from epaudit.files import StrPath, check_destinations
+from epaudit.frozen import replace
 from epaudit.generation.export import open_model
 from epaudit.generation.fetching import fetched
 from epaudit.generation.pipeline import LoopPipeline, pipeline_for
@@ -97,7 +95,7 @@ def bisect(
         if not options.bundle:
             return found
         audited = redacted(audit_first_bad(executor, path, found, package, options))
-        return changed(found, bundle=delivered(audited, options, found).bundle)
+        return replace(found, bundle=delivered(audited, options, found).bundle)
 
 
 def fix(model: Model, output: StrPath, inputs: Sources | None = None, **keywords: Any) -> Repair:

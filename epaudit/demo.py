@@ -1,16 +1,14 @@
 """Small example models. No result is prepared: they are audited like any other."""
 
-from dataclasses import dataclass
-
 import numpy as np
+from msgspec import Struct
 
 from epaudit.model.builder import make_model, make_node
 from epaudit.model.proto import ModelProto
 from epaudit.model.signature import Slot
 
 
-@dataclass(frozen=True)
-class Example:
+class Example(Struct, frozen=True):
     name: str
     story: str
     model: ModelProto

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
 from epaudit import parsing
 from epaudit.errors import EpauditError
 from epaudit.files import StrPath
@@ -42,8 +44,7 @@ class KnownFault:
     symptom: str = ""
 
 
-@dataclass(frozen=True)
-class Spelling:
+class Spelling(Struct, frozen=True):
     """How one option is given."""
 
     flag: str  # as `-t --target TARGET`; empty where only the library has it

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from epaudit.frozen import replace
 from epaudit.records import Cause, Record, Remedy
 
 R = TypeVar("R", bound=Record)
@@ -89,7 +90,7 @@ def shareable(record: R, names: Collection[str] = ()) -> R:
         if isinstance(value, Record) and not isinstance(value, _EXACT):
             fields = msgspec.structs.asdict(value)
             changes = {key: scrub(item, key in _FREE_TEXT) for key, item in fields.items()}
-            return msgspec.structs.replace(value, **changes)
+            return replace(value, **changes)
         if isinstance(value, tuple):
             return tuple(scrub(item, free) for item in value)
         if isinstance(value, dict):

@@ -1,6 +1,5 @@
 """Makes one middle node wrong in all that the target runs, and sees whether --deep names it."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from epaudit.audit.targets import plan_reference, plan_targets
@@ -9,6 +8,7 @@ from epaudit.case.sampling import sample_case
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import Run
 from epaudit.deep.nodes import check_nodes
+from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.model.builder import Builder
 from epaudit.model.halving import original_name

@@ -7,7 +7,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from epaudit.audit.targets import Target, plan_reference, plan_targets
 from epaudit.case.case import Case
 from epaudit.core.run import Call, RunFailed, Workload
 from epaudit.core.stored import read_values
+from epaudit.frozen import replace
 from epaudit.generation.pipeline import pipeline_for
 from epaudit.model.load import load_model
 from epaudit.options import Options

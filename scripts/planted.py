@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from epaudit.case.reference import Reference
 from epaudit.case.sampling import sample_case
 from epaudit.core.configuration import Configuration
 from epaudit.core.stored import read_values
+from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.model.builder import Builder
 from epaudit.model.load import load_model

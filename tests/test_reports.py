@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 
 import graphs
 import pytest
-from msgspec.structs import replace
 
 import epaudit
 from epaudit.demo import variance
+from epaudit.frozen import replace
 from epaudit.records import Gpu, Verdict
 
 NAMES = ["<script>alert(1)</script>", "a|b", "[/bold]", "\x1b[31m`\n# x"]

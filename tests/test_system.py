@@ -1,11 +1,11 @@
 import json
 
 import pytest
-from msgspec.structs import replace
 
 import epaudit
 from epaudit.core.providers import known_provider
 from epaudit.core.run import Failure
+from epaudit.frozen import replace
 from epaudit.records import Gpu, Runtime
 from epaudit.runtime import gpus
 from epaudit.runtime.gpus import CudaDevice

@@ -1,7 +1,8 @@
 """Why an application got wrong outputs from calls whose replay is right."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from epaudit.application.captured import CapturedCall, Place
 from epaudit.case.case import Case
@@ -15,8 +16,7 @@ KINDS = ("rebound", "overlap", "changed-input", "stale-result")
 Found = tuple[str, str, str]  # the kind, the evidence and the fix
 
 
-@dataclass(frozen=True)
-class _Wrong:
+class _Wrong(Struct, frozen=True):
     """The first call that is wrong for the application and right in the replay."""
 
     case: Case

@@ -1,9 +1,9 @@
 """Reads the folder that `worker/capture` has written."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from msgspec import Struct
 
 from epaudit.worker.capture.log import COUNTS
 
@@ -54,8 +54,7 @@ class Opening(msgspec.Struct, frozen=True):
     uncaptured: str = ""  # a method whose calls were not seen
 
 
-@dataclass(frozen=True)
-class CapturedSession:
+class CapturedSession(Struct, frozen=True):
     """One session of one process."""
 
     folder: Path

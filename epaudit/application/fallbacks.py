@@ -1,7 +1,6 @@
 """The providers that an application asked for and that did not run, and why."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from epaudit.application.captured import Opening
 from epaudit.application.settings import options_given, replayed_options
@@ -13,6 +12,7 @@ from epaudit.core.configuration import Configuration
 from epaudit.core.providers import CPU, RUNS_NO_NODES, provider_named
 from epaudit.core.run import Failure, Run, Workload
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.runtime.probe import probe
 from epaudit.verdict.judge import Judgement
 

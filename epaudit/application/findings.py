@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 
-from msgspec.structs import replace
-
 from epaudit.application.calling import KINDS
 from epaudit.application.captured import CapturedSession
 from epaudit.application.suspects import suspects_of
@@ -11,6 +9,7 @@ from epaudit.audit.results import IGNORES
 from epaudit.case.case import Case
 from epaudit.core.providers import key_of
 from epaudit.core.run import Failure
+from epaudit.frozen import replace
 from epaudit.records import Application, Audit, Blame, Coverage, TargetResult, Verdict
 from epaudit.runtime import logs
 from epaudit.system.machine import relevant_variables

@@ -3,7 +3,6 @@
 import os
 import shutil
 from collections.abc import Collection
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from epaudit.audit.pipeline import Audited
 from epaudit.core.stored import read_values
 from epaudit.errors import EpauditError
 from epaudit.files import replacing
+from epaudit.frozen import replace
 from epaudit.inputs.saving import save_samples
 from epaudit.model.load import load_model
 from epaudit.model.values import Values

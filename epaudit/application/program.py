@@ -4,9 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-
-from msgspec.structs import replace as changed
 
 from epaudit import progress
 from epaudit.application import keeping
@@ -17,6 +14,7 @@ from epaudit.audit.delivery import delivered, redacted
 from epaudit.audit.pipeline import Audited
 from epaudit.audit.targets import parse_target, provider_of
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.options import Options
 from epaudit.privacy import redact
 from epaudit.records import Audit, ProgramAudit
@@ -97,11 +95,11 @@ class Program:
     def _with_status(self, audited: Audited) -> Audited:
         audit = audited.audit
         assert audit.application
-        audit = changed(audit, application=changed(audit.application, status=self.status))
+        audit = replace(audit, application=replace(audit.application, status=self.status))
         if self.status and not self.stopped:
             words = f"{audit.conclusion} The program {status_text(self.status)}."
             words = words.replace("No fault:", "Inconclusive.")
-            audit = changed(audit, exit_code=audit.exit_code or 3, conclusion=words)
+            audit = replace(audit, exit_code=audit.exit_code or 3, conclusion=words)
         return replace(audited, audit=audit)
 
     def _doubts(self, sessions: Sequence[CapturedSession]) -> Iterator[str]:

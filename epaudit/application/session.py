@@ -1,7 +1,7 @@
 """Audits one captured session: what the application got, its replay, and any further targets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from epaudit import progress
@@ -25,6 +25,7 @@ from epaudit.core.providers import key_of
 from epaudit.core.run import Call, Failure, Run, Workload
 from epaudit.core.stored import manifest_inputs
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.model.load import Model
 from epaudit.model.randomness import random_nodes
 from epaudit.options import Options

@@ -5,7 +5,6 @@ import re
 import shutil
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from epaudit.application.captured import CapturedSession, Opening
@@ -13,6 +12,7 @@ from epaudit.core.configuration import Configuration, Environment, is_on
 from epaudit.core.providers import CPU, TF32, provider_named
 from epaudit.core.stored import read_values
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.model.load import Model, load_model
 from epaudit.model.proto import ModelProto

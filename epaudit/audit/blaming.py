@@ -6,7 +6,6 @@ reference, which runs both graphs.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache, partial
 
 from epaudit import progress
@@ -24,6 +23,7 @@ from epaudit.explain.experiments import Cure
 from epaudit.explain.faults import Faults, Lead
 from epaudit.explain.investigation import OUT_OF_TIME, Explanation, triggered
 from epaudit.explain.triggers import Shown
+from epaudit.frozen import replace
 from epaudit.options import Options
 from epaudit.records import Verdict
 from epaudit.runtime.workspace import OutOfTime

@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
 
 from epaudit import progress
 from epaudit.audit.engines import check_with_cache
@@ -17,6 +18,7 @@ from epaudit.core.run import Workload
 from epaudit.deep.findings import NodeCheck
 from epaudit.errors import EpauditError
 from epaudit.explain.faults import Faults, Lead
+from epaudit.frozen import replace
 from epaudit.inputs.samples import dimension_names
 from epaudit.model.load import Model
 from epaudit.model.rounding import Step
@@ -31,8 +33,7 @@ Announce = Callable[[Workload], None]  # lets the targets begin before all the a
 MakeCase = Callable[[Announce], Case]
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(Struct, frozen=True):
     """One target, with all that is known of it so far."""
 
     target: Target

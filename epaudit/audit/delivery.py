@@ -1,10 +1,7 @@
 """The last steps of any audit: redact it, make it anonymous if asked, and write its bundle."""
 
-from dataclasses import replace
-
-from msgspec.structs import replace as changed
-
 from epaudit.audit.pipeline import Audited
+from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.options import Options
 from epaudit.privacy import shareable
@@ -28,4 +25,4 @@ def delivered(audited: Audited, options: Options, bisection: Bisection | None = 
         return audit
     from epaudit.audit.bundling import bundle
 
-    return changed(audit, bundle=bundle(audited, audit, options, bisection))
+    return replace(audit, bundle=bundle(audited, audit, options, bisection))

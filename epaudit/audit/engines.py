@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 
 from epaudit.audit.skips import skip
 from epaudit.audit.targets import Target
@@ -10,6 +9,7 @@ from epaudit.core import providers
 from epaudit.core.configuration import Configuration
 from epaudit.core.providers import TF32
 from epaudit.core.run import Workload
+from epaudit.frozen import replace
 from epaudit.records import CacheUse
 from epaudit.runtime import caches
 from epaudit.runtime.executor import Executor

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from epaudit import progress
 from epaudit.audit.checking import Check
@@ -12,6 +11,7 @@ from epaudit.explain.arbiter import Arbiter
 from epaudit.explain.elsewhere import cause_elsewhere
 from epaudit.explain.faults import Lead, cured, find_faults
 from epaudit.explain.tf32 import harmless_tf32
+from epaudit.frozen import replace
 from epaudit.options import Options
 from epaudit.records import Verdict
 from epaudit.runtime.workspace import OutOfTime

@@ -1,11 +1,9 @@
 """Tells the faults that a suite accepts from any others."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
-from msgspec.structs import replace
-
 from epaudit.audit.targets import names_target
+from epaudit.frozen import replace
 from epaudit.options import KnownFault
 from epaudit.records import Audit, Fault, Known, TargetResult, Verdict
 
@@ -47,7 +45,7 @@ def pinned(known: Sequence[KnownFault], recorded: Audit) -> Iterator[KnownFault]
         for result in wrong:
             culprits = [fault.culprit for fault in _faults(result)]
             nodes = [name for culprit in culprits if culprit for name in culprit.nodes]
-            yield dataclasses.replace(
+            yield replace(
                 entry,
                 target=result.target.partition("@")[0],
                 nodes=tuple(nodes) * all(culprits),

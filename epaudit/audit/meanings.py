@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
-from msgspec.structs import replace
 
 from epaudit.answers.tasks import Answers
 from epaudit.case.case import Case
 from epaudit.core.stored import read_values
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.model.values import Values
 from epaudit.records import TargetResult, Verdict
 from epaudit.verdict.judge import Judgement

@@ -1,12 +1,11 @@
 """One audit, from start to end."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from msgspec.structs import replace
+from msgspec import Struct
 
 from epaudit.audit.checking import Announce, Check, MakeCase, start_checks
 from epaudit.audit.coverage import coverage_of
@@ -22,6 +21,7 @@ from epaudit.case.case import Case
 from epaudit.case.sampling import sample_case
 from epaudit.core.run import RunFailed
 from epaudit.explain.arbiter import Arbiter
+from epaudit.frozen import replace
 from epaudit.model.load import Model
 from epaudit.options import Options
 from epaudit.records import Audit, Cost, Coverage, TargetResult
@@ -31,8 +31,7 @@ IsNews = Callable[[Check], bool]  # it leaves out the faults that were explained
 Amend = Callable[[Check, TargetResult], TargetResult]
 
 
-@dataclass(frozen=True)
-class Audited:
+class Audited(Struct, frozen=True):
     """An audit with the runs behind it, which a baseline or a bundle is made from."""
 
     audit: Audit
@@ -134,7 +133,7 @@ class Pipeline:
             return None
         with suppress(RunFailed):
             same = case.reference.prepared(ran.configuration.uncached)
-            same = dataclasses.replace(same, size=original.size)
-            once = dataclasses.replace(ran.workload, calls=ran.workload.timed)
+            same = replace(same, size=original.size)
+            once = replace(ran.workload, calls=ran.workload.timed)
             return case.reference.run(same, once, measure=True).cost
         return None

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from msgspec.structs import replace
-
 from epaudit.audit.checking import Check
 from epaudit.audit.commands import command_for
 from epaudit.audit.external import EXTERNAL
@@ -14,6 +12,7 @@ from epaudit.explain.faults import Lead
 from epaudit.explain.investigation import Explanation, unexplained
 from epaudit.explain.remedies import fix_code, remedy_of
 from epaudit.explain.triggers import Shown
+from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.model.load import Model
 from epaudit.options import Options

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from epaudit import progress
 from epaudit.audit.checking import Check
@@ -15,6 +15,7 @@ from epaudit.explain.arbiter import Arbiter
 from epaudit.explain.faults import Faults, Lead
 from epaudit.explain.investigation import Explanation
 from epaudit.explain.opinions import Doubt, questioned
+from epaudit.frozen import replace
 from epaudit.options import Options
 from epaudit.runtime.workspace import OutOfTime
 from epaudit.text import joined

@@ -1,11 +1,10 @@
 """Tells a target that cannot be checked from one that fails, and says why."""
 
-from dataclasses import replace
-
 from epaudit.case.reference import Reference
 from epaudit.core.configuration import Configuration
 from epaudit.core.releases import release_of
 from epaudit.core.run import Failure, Run, RunFailed, Workload
+from epaudit.frozen import replace
 from epaudit.runtime.probe import probe, real_precision, start_failure
 from epaudit.system import rules
 from epaudit.system.machine import describe_machine

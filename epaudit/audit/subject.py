@@ -1,20 +1,21 @@
 """What is audited: a model, or a copy beside its original."""
 
-from dataclasses import dataclass, replace
 from pathlib import Path
+
+from msgspec import Struct
 
 from epaudit.audit.targets import plan_reference
 from epaudit.case.case import Case
 from epaudit.case.copies import check_signatures, with_copy
 from epaudit.case.reference import Reference
+from epaudit.frozen import replace
 from epaudit.model.adapting import adapted, narrowed
 from epaudit.model.load import Model
 from epaudit.options import Options
 from epaudit.runtime.executor import Executor
 
 
-@dataclass(frozen=True)
-class Subject:
+class Subject(Struct, frozen=True):
     """`reference` gives the right answers, and targets run `tested`. Mostly they are one."""
 
     model: Model

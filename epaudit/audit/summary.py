@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
-from msgspec.structs import replace
-
 from epaudit.audit import conclusion
 from epaudit.audit.checking import Check
 from epaudit.audit.distances import distances
@@ -13,6 +11,7 @@ from epaudit.audit.searching import Search
 from epaudit.audit.subject import Subject
 from epaudit.case.case import Case
 from epaudit.core.providers import CPU
+from epaudit.frozen import replace
 from epaudit.model.halving import holds_narrow_floats
 from epaudit.model.load import Model
 from epaudit.model.randomness import random_nodes

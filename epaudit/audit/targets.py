@@ -3,14 +3,16 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Literal, cast, get_args
+
+from msgspec import Struct
 
 from epaudit.case.reference import Reference
 from epaudit.core import providers
 from epaudit.core.configuration import UNOPTIMISED, Configuration, Environment
 from epaudit.core.providers import TF32, Provider
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.model.load import Model
 from epaudit.model.randomness import derandomized, random_nodes
 from epaudit.options import Options
@@ -23,8 +25,7 @@ from epaudit.text import suggestion
 CACHED = "+cache"
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(Struct, frozen=True):
     """One row of the table."""
 
     label: str
@@ -35,8 +36,7 @@ class Target:
     given: bool = False  # its outputs were made elsewhere, so it cannot be run again
 
 
-@dataclass(frozen=True)
-class Spec:
+class Spec(Struct, frozen=True):
     """The parts of PROVIDER[:PRECISION][@ENV]."""
 
     provider: str

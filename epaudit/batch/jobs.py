@@ -3,11 +3,10 @@
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from msgspec.structs import replace as changed
+from msgspec import Struct
 
 from epaudit import progress
 from epaudit.audit.delivery import delivered, redacted
@@ -16,6 +15,7 @@ from epaudit.audit.pipeline import Audited
 from epaudit.core.stored import read_values
 from epaudit.errors import EpauditError
 from epaudit.files import StrPath, check_destinations
+from epaudit.frozen import replace
 from epaudit.generation.export import open_model
 from epaudit.generation.fetching import fetched
 from epaudit.generation.pipeline import pipeline_for
@@ -32,14 +32,13 @@ Command = Literal["compare", "record", "verify"]
 Model = StrPath | ModelProto
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(Struct, frozen=True):
     """`keywords` are those of the command's function."""
 
     command: Command
     model: Model | None  # None where `verify` is to find it
     baseline: Path | None = None  # for `compare`, the one that says which faults are known
-    keywords: Mapping[str, Any] = field(default_factory=dict)
+    keywords: Mapping[str, Any] = {}
     allow_model_change: bool = False
     name: str = ""  # among several
     machine: str = ""  # the key of the kind that it runs on, in a cluster
@@ -73,7 +72,7 @@ class Job:
         else:
             assert path
             audit = delivered(self._compared(executor, path, options), options)
-        return audit if options.anonymize else changed(audit, name=self.name)
+        return audit if options.anonymize else replace(audit, name=self.name)
 
     def _compared(self, executor: Executor, path: Path, options: Options) -> Audited:
         recorded = self.baseline if self.command == "record" else None

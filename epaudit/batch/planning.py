@@ -3,13 +3,15 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from epaudit.batch.jobs import Command, Job, Model
 from epaudit.errors import EpauditError
 from epaudit.files import visible
+from epaudit.frozen import replace
 from epaudit.generation.export import find_export, folder_name, generates
 from epaudit.generation.fetching import fetched
 from epaudit.options import Options, options_for, spellings
@@ -18,8 +20,7 @@ from epaudit.upgrade.baseline import SUFFIX
 _FOR_ONE = ("bundle", "save_inputs", "against")
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Struct, frozen=True):
     """With `several`, the results are a list, even if it has only one."""
 
     jobs: tuple[Job, ...]

@@ -3,12 +3,11 @@
 from collections.abc import Generator, Iterable
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from epaudit import progress
 from epaudit.batch.jobs import Job
 from epaudit.batch.planning import Plan
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.privacy import redact
 from epaudit.records import Audit, Audits
 from epaudit.report.outcome import concluded

@@ -6,15 +6,17 @@ import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from epaudit import hub
 from epaudit.audit.targets import parse_target, provider_of
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.options import KnownFault, Options, options_for, spellings
 from epaudit.text import suggestion
 
@@ -43,8 +45,7 @@ _WORDS |= {"array": "a list", "object": "a table"}
 _SLASHES = "write a path with /, or between single quotes"
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(Struct, frozen=True):
     """One [[model]], with the defaults of the file."""
 
     name: str

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence, Set
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from epaudit.case.envelope import DrawnEnvelope
 from epaudit.case.reference import Reference
 from epaudit.core.run import Call, RunFailed, Workload
 from epaudit.core.stored import read_values
+from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.model.cutting import with_outputs
 from epaudit.model.proto import GraphProto, ModelProto

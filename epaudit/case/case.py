@@ -1,14 +1,16 @@
 """A workload with its right answers. Any configuration can be checked against it."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
 from typing import Self
+
+from msgspec import Struct
 
 from epaudit.case.envelope import DrawnEnvelope
 from epaudit.case.reference import Reference
 from epaudit.case.varying import Answered, Varier
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import Call, Run, Workload
+from epaudit.frozen import replace
 from epaudit.records import InputInfo
 from epaudit.runtime.executor import Executor
 from epaudit.verdict.judge import Judgement, judge
@@ -17,8 +19,7 @@ from epaudit.verdict.limits import NO_LIMITS, Limits
 _COPIES = 12  # of an output, in the memory of several threads that judge it
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(Struct, frozen=True):
     """One graph, the calls that targets get, and what the reference made of each sample."""
 
     reference: Reference

@@ -1,13 +1,13 @@
 """A case whose targets run a converted copy, while its right answers are the original's."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from epaudit.case.case import Case
 from epaudit.case.envelope import DrawnEnvelope
 from epaudit.case.reference import Reference
 from epaudit.core.run import Run, Workload
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.model.adapting import matched
 from epaudit.model.halving import narrowest_float
 from epaudit.model.load import Model

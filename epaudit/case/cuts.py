@@ -1,7 +1,6 @@
 """Makes a case of some of a graph's nodes, which are fed the reference's own values."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import replace
 from pathlib import Path
 
 from epaudit.case.case import Case
@@ -9,6 +8,7 @@ from epaudit.case.reference import Reference
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import Call, Run, RunFailed, Workload
 from epaudit.core.stored import shapes_in
+from epaudit.frozen import replace
 from epaudit.model.cutting import Cutter
 from epaudit.model.signature import Slot, input_slots
 from epaudit.records import Verdict

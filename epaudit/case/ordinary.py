@@ -1,10 +1,9 @@
 """Adds to a case of generated inputs the variations that every audit runs."""
 
-from dataclasses import replace
-
 from epaudit.case.branches import branches_taken, untaken
 from epaudit.case.case import Case
 from epaudit.case.varying import Answered, Varier, distinct, elements
+from epaudit.frozen import replace
 
 # As shares of the usual sample's cost. A call has a part that no small input saves: its weights.
 _MOST, _EACH_CALL = 0.5, 0.08

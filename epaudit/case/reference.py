@@ -3,12 +3,12 @@
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from epaudit.core.configuration import ONE_THREAD, Configuration
 from epaudit.core.run import Call, Failure, Run, RunFailed, Workload
+from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.model.builder import editable
 from epaudit.model.cutting import tapped, with_fixed_inputs

@@ -5,13 +5,13 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from epaudit import progress
 from epaudit.case.reference import Reference
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import Call, Workload
+from epaudit.frozen import replace
 from epaudit.model.rounding import Bits, Rounded, Step, rounded
 from epaudit.records import Rounding
 from epaudit.verdict import margins

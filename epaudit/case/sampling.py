@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,6 +17,7 @@ from epaudit.case.varying import Answered, Varier
 from epaudit.core.configuration import DIMENSIONS
 from epaudit.core.run import Call, Failure, Run, Workload
 from epaudit.core.stored import read_values
+from epaudit.frozen import replace
 from epaudit.inputs.changes import changes_for
 from epaudit.inputs.samples import Sample, Sampler
 from epaudit.inputs.sizes import PLANS, Plan

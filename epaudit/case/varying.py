@@ -4,15 +4,16 @@ import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
 
 from epaudit.case.reference import Reference
 from epaudit.core.run import Call, Workload
 from epaudit.core.stored import read_values, shapes_in
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.inputs.changes import Change
 from epaudit.inputs.sizes import Knob
 from epaudit.inputs.variations import Choices, Variation, Variations
@@ -24,8 +25,7 @@ _LIGHT_NODES, _LIGHT_VALUES = 200, 1 << 19
 _PATIENCE = 20  # seconds. A changed value can be a loop's count
 
 
-@dataclass(frozen=True)
-class Answered:
+class Answered(Struct, frozen=True):
     """A variation that the reference runs."""
 
     variation: Variation

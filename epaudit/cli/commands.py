@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from click import argument, option
 import epaudit
 from epaudit.cli.flags import STDOUT, Command, Keywords, Output
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.options import ENV
 
 _EXIT_CODES = (

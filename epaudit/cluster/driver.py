@@ -4,15 +4,16 @@ import logging
 import pickle
 import re
 from collections import defaultdict
-from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import ray
+from msgspec import Struct
 from ray import cloudpickle
 
 from epaudit.cluster import remote
+from epaudit.frozen import replace
 from epaudit.worker import serving
 
 _ID = "ray.io/node-id"
@@ -21,8 +22,7 @@ _SURVEY_SECONDS = 60
 _NONE_LEFT = "its machine was lost, and no other of its kind is left"
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(Struct, frozen=True):
     """Machines that are alike in their GPUs, their driver and their labels."""
 
     name: str

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
-from msgspec.structs import replace
 
 from epaudit import progress
 from epaudit.batch.jobs import Job, model_path
@@ -21,6 +20,7 @@ from epaudit.cluster.packing import packed
 from epaudit.core.run import RunFailed
 from epaudit.errors import EpauditError
 from epaudit.extras import needed
+from epaudit.frozen import replace
 from epaudit.generation.export import Export
 from epaudit.model.load import Model
 from epaudit.privacy import redact

@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from epaudit.batch.jobs import Job
+from epaudit.frozen import replace
 from epaudit.generation.export import CONFIGS, TOKENIZER, Export, open_model
 from epaudit.generation.fetching import fetched
 from epaudit.inputs.sources import split_source

@@ -3,7 +3,6 @@
 import heapq
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from epaudit.case.case import Case
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import Call, Workload
 from epaudit.core.stored import read_values
+from epaudit.frozen import replace
 from epaudit.model.splicing import Pairing, Segment
 from epaudit.verdict.losses import loss, negligible
 

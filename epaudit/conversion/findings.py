@@ -3,9 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-
-from msgspec.structs import replace as changed
 
 from epaudit import progress
 from epaudit.conversion.costs import Switchboard
@@ -17,6 +14,7 @@ from epaudit.explain.culprit import Located
 from epaudit.explain.experiments import Cure, minimise
 from epaudit.explain.investigation import Explanation
 from epaudit.explain.triggers import Shown
+from epaudit.frozen import replace
 from epaudit.model import graph, operators
 from epaudit.model.proto import NodeProto
 from epaudit.model.splicing import Pairing, Segment
@@ -65,7 +63,7 @@ def explanation(survey: Survey, segment: Segment, known: Explanation) -> Explana
     result = survey.results[segment]
     if seen.outputs:
         seen = replace(
-            seen, outputs=(changed(result, name=seen.outputs[0].name, sample=survey.call.sample),)
+            seen, outputs=(replace(result, name=seen.outputs[0].name, sample=survey.call.sample),)
         )
     kinds = [some_of(list(dict.fromkeys(n.op_type for n in nodes)), 4) for nodes in (ours, theirs)]
     what = f"the copy's {kinds[0]} is not the original's {kinds[1]}"

@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from msgspec.structs import replace as changed
 
 from epaudit import progress
 from epaudit.case.branches import along_branches
@@ -16,6 +14,7 @@ from epaudit.case.reference import Reference
 from epaudit.conversion.matching import Probes, anchors_of, guessed
 from epaudit.core.run import Call, RunFailed, Workload
 from epaudit.core.stored import read_values
+from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.model.builder import make_node
 from epaudit.model.cutting import Cutter, with_outputs
@@ -173,7 +172,7 @@ class Survey:
                 (result,) = judge_outputs(
                     expected, got, envelope, self._fed, self.rounding(segment), NO_LIMITS, True
                 )
-                results[segment] = changed(result, name=segment.value)
+                results[segment] = replace(result, name=segment.value)
             off = {s: n for s, n in zip(segments, names, strict=True) if results[s].verdict.fault}
             if quantised := {s: n for s, n in off.items() if self.is_quantised(s)}:
                 results |= self._by_their_grids(pairing, quantised, right, results)
@@ -208,7 +207,7 @@ class Survey:
             error, allowed = (measure(got, flatten(other)).l2 for other in (expected, moved))
             excess = error / allowed if allowed else math.inf if error else 0.0
             is_wrong = excess > margins.QUANTISED_THRESHOLD and is_continuous(expected)
-            results[segment] = changed(
+            results[segment] = replace(
                 known[segment],
                 verdict=Verdict.DIVERGED if is_wrong else Verdict.NOISE,
                 excess=excess if math.isfinite(excess) else None,

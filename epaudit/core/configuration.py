@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from msgspec import Struct
+
 from epaudit.core.providers import CPU, TF32, Provider, Variables, known_provider, provider_named
+from epaudit.frozen import replace
 from epaudit.records import Precision, Rounding
 
 # Keys of `Configuration.session`. The last two are no attributes of SessionOptions.
@@ -18,8 +20,7 @@ THREADS = "intra_op_num_threads"
 ONE_THREAD = {THREADS: "1"}
 
 
-@dataclass(frozen=True)
-class Environment:
+class Environment(Struct, frozen=True):
     """An interpreter with ONNX Runtime in it."""
 
     label: str  # as the user wrote it; empty for epaudit's own
@@ -31,18 +32,17 @@ class Environment:
 OWN = Environment("", Path(sys.executable))
 
 
-@dataclass(frozen=True)
-class Configuration:
+class Configuration(Struct, frozen=True):
     """A model file, and the session that is opened on it."""
 
     model: Path
     environment: Environment = OWN
     provider: str = CPU.name
     precision: Precision = "fp32"
-    options: Mapping[str, str] = field(default_factory=dict)  # by PROVIDER.KEY, as -O takes them
-    session: Mapping[str, str] = field(default_factory=dict)  # as -S takes them
+    options: Mapping[str, str] = {}  # by PROVIDER.KEY, as -O takes them
+    session: Mapping[str, str] = {}  # as -S takes them
     binding: bool = False
-    environ: Mapping[str, str | None] = field(default_factory=dict)  # an application's variables
+    environ: Mapping[str, str | None] = {}  # an application's variables
     as_given: bool = False  # with `options` alone, and none that hold it to its precision
     custom_ops: tuple[Path, ...] = ()
     cache: Path | None = None  # the provider's folder of engines
@@ -51,7 +51,7 @@ class Configuration:
     # How `model` is made from the audited graph. `Reference.prepared` does that.
     keep: tuple[str, ...] | None = None  # converted to fp16, but for these nodes
     widened: bool = False  # with its 16-bit floats in fp32
-    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # inputs that are fixed
+    shapes: Mapping[str, tuple[int, ...]] = {}  # inputs that are fixed
     # What the executor must know of `model`.
     dynamic: tuple[str, ...] = ()  # the inputs that need a shape profile
     size: int = 0  # bytes, with the weights

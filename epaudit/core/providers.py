@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+
+from msgspec import Struct
 
 from epaudit.core.releases import Release, release_of
 from epaudit.records import Precision, Runtime
@@ -14,8 +15,7 @@ Variables = dict[str, str | None]  # None removes an inherited variable
 TF32 = "NVIDIA_TF32_OVERRIDE"
 
 
-@dataclass(frozen=True)
-class Installation:
+class Installation(Struct, frozen=True):
     """What an environment says that it has. It proves nothing about what will start."""
 
     runtime: Runtime
@@ -29,8 +29,7 @@ class Installation:
         return release_of(self.runtime.version)
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Struct, frozen=True):
     """What a provider's options are made from."""
 
     precision: Precision
@@ -40,8 +39,7 @@ class Request:
     cache: str = ""
 
 
-@dataclass(frozen=True)
-class Provider:
+class Provider(Struct, frozen=True):
     """What epaudit knows about one execution provider."""
 
     key: str
@@ -52,7 +50,7 @@ class Provider:
     converts: bool = False  # it has no fp16 switch, so the model is converted
     narrow_sums: bool = False  # in fp16 it also accumulates in fp16
     hinted: tuple[Precision, ...] = ()  # only requests, so a run must show that they were met
-    since: Mapping[Precision, Release] = field(default_factory=dict)  # that can be asked for it
+    since: Mapping[Precision, Release] = {}  # that can be asked for it
     nvidia: bool = False
     libraries: tuple[str, ...] = ()
     behind: str = ""  # the provider that takes the nodes it leaves, before the CPU
@@ -61,7 +59,7 @@ class Provider:
     rejects_unknown: bool = False  # options; the others ignore them without a word
     options: Callable[[Request], dict[str, str]] = lambda request: {}
     variables: Callable[[Precision], Variables] = lambda precision: {}
-    session: Mapping[str, str] = field(default_factory=dict)  # settings that it needs
+    session: Mapping[str, str] = {}  # settings that it needs
     switches: tuple[tuple[str, str], ...] = ()  # options worth trying against a fault
     excludes_types: str = ""  # the option that keeps operator types off it
     excludes_names: str = ""  # and the one for single nodes

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from msgspec import Struct
 
 T = TypeVar("T")
 
@@ -14,8 +15,7 @@ NEWEST_KNOWN = (1, 32)
 MINIMUM_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
 
 
-@dataclass(frozen=True)
-class Needs:
+class Needs(Struct, frozen=True):
     """Major versions."""
 
     cuda: int
@@ -23,8 +23,7 @@ class Needs:
     tensorrt: int
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(Struct, frozen=True):
     """What a wheel holds for GPUs, by compute capability, as 86 for 8.6."""
 
     kernels: tuple[int, ...]

@@ -1,9 +1,10 @@
 """A workload, and the run that a configuration makes of it. Values stay on disk, in files."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
+
+from msgspec import Struct
 
 from epaudit.core.configuration import Configuration
 from epaudit.records import Cost, Placement, Runtime, Symptom
@@ -14,8 +15,7 @@ if TYPE_CHECKING:  # workers start before numpy is loaded
 Stage = Literal["start", "open", "run"]  # "start": the provider is not running at all
 
 
-@dataclass(frozen=True)
-class Link:
+class Link(Struct, frozen=True):
     """What makes a call one step of a loop. The worker holds the outputs that later steps read."""
 
     step: int
@@ -27,8 +27,7 @@ class Link:
     shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # of the inputs that are carried
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(Struct, frozen=True):
     """One call of a session. Each input comes from the first of the files that has it."""
 
     inputs: tuple[Path, ...]
@@ -37,8 +36,7 @@ class Call:
     link: Link | None = None
 
 
-@dataclass(frozen=True)
-class Workload:
+class Workload(Struct, frozen=True):
     """The calls that one session gets, in order, `concurrency` at a time."""
 
     calls: tuple[Call, ...] = ()
@@ -56,8 +54,7 @@ class Workload:
         return self.calls[: 2 if self.calls and self.calls[0].link else self.concurrency]
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(Struct, frozen=True):
     """A provider raised, crashed, hung or did not start. It is a result, and no error of ours."""
 
     symptom: Symptom
@@ -88,8 +85,7 @@ class RunFailed(Exception):
         self.failure = failure
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(Struct, frozen=True):
     """What came of a workload. Executing its configuration and workload again replays it."""
 
     configuration: Configuration
@@ -99,10 +95,10 @@ class Run:
     placement: Placement | None = None
     cost: Cost | None = None
     runtime: Runtime | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)  # as the worker was given them
+    settings: Mapping[str, Any] = {}  # as the worker was given them
     takes: tuple["Slot", ...] = ()  # the session's inputs and outputs, as it declares them
     gives: tuple["Slot", ...] = ()
-    log: str = field(default="", repr=False)  # of opening the session
+    log: str = ""  # of opening the session
 
     def succeeded(self) -> Self:
         """Itself, or RunFailed."""

@@ -1,13 +1,13 @@
 """Divides a graph at its tapped values into groups of nodes that can be run apart."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from epaudit.model.cutting import Cutter
 
 
-@dataclass(frozen=True)
-class Cone:
+class Cone(Struct, frozen=True):
     """A node with tapped outputs, and all that lies between it and the taps before it."""
 
     nodes: tuple[int, ...]  # positions in the cutter's; the last is that node

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from epaudit.case.varying import Varier, elements
 from epaudit.core.run import RunFailed, Workload
 from epaudit.core.stored import read_values
 from epaudit.deep.search import Attempt
+from epaudit.frozen import replace
 from epaudit.inputs.changes import scalars_of
 from epaudit.model import graph, operators
 from epaudit.model.values import Array, Value

@@ -1,7 +1,8 @@
 """What a check of the nodes has found."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from epaudit.case.case import Case
 from epaudit.model.proto import NodeProto
@@ -12,8 +13,7 @@ _MAGNIFIES = 4.0  # times the largest error of its inputs
 _MAGNIFIERS = 4
 
 
-@dataclass(frozen=True)
-class WrongNodes:
+class WrongNodes(Struct, frozen=True):
     """A node, or a fused group, that is wrong when the target runs it alone."""
 
     nodes: tuple[NodeProto, ...]
@@ -29,8 +29,7 @@ class Growth(NamedTuple):
     after: float
 
 
-@dataclass(frozen=True)
-class NodeCheck:
+class NodeCheck(Struct, frozen=True):
     """Of one target."""
 
     share: float = 0.0  # of the nodes, at any depth

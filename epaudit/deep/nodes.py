@@ -7,7 +7,6 @@ is then run alone on the target, and only counts as wrong if it is wrong there t
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from textwrap import shorten
 
 from epaudit import progress
@@ -21,6 +20,7 @@ from epaudit.deep.bodies import body_cases
 from epaudit.deep.cones import Cone, cones_of, pieces
 from epaudit.deep.findings import Growth, NodeCheck, WrongNodes
 from epaudit.deep.tapped import Tapped
+from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.model.halving import clamped
 from epaudit.model.proto import NodeProto

@@ -1,12 +1,14 @@
 """Says which side is wrong, by running the culprit as the ONNX specification defines it."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 from textwrap import shorten
 
+from msgspec import Struct
+
 from epaudit.core.run import Run, RunFailed, Workload
 from epaudit.explain.triggers import Shown
+from epaudit.frozen import replace
 from epaudit.model.weights import weight_bytes
 from epaudit.records import Side, Verdict
 from epaudit.runtime.executor import Executor
@@ -16,8 +18,7 @@ _SECONDS = 30
 _MAX_WEIGHT_BYTES = 256 << 20
 
 
-@dataclass(frozen=True)
-class Ruling:
+class Ruling(Struct, frozen=True):
     """Which side is wrong, and why that is thought."""
 
     side: Side = "unknown"

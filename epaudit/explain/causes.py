@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 
 from epaudit.core import providers
 from epaudit.core.configuration import DIMENSIONS, ONE_THREAD, UNOPTIMISED, Configuration
 from epaudit.core.run import RunFailed
 from epaudit.explain.experiments import Cure, Experiments, minimise
 from epaudit.explain.ranges import out_of_range
+from epaudit.frozen import replace
 from epaudit.model.signature import input_slots
 from epaudit.privacy import without_identity
 from epaudit.records import Verdict

@@ -7,7 +7,8 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
 
 from epaudit import progress
 from epaudit.case.branches import along_branches
@@ -17,6 +18,7 @@ from epaudit.core.configuration import Configuration
 from epaudit.core.run import RunFailed
 from epaudit.explain.experiments import minimise
 from epaudit.explain.triggers import Shown
+from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.model.proto import NodeProto
 from epaudit.records import Culprit, CulpritNode, LayerCost
@@ -28,8 +30,7 @@ _GUESSED_TO = 24  # nodes
 _TO_GUESS = 0.4  # of the time that is left
 
 
-@dataclass(frozen=True)
-class Located:
+class Located(Struct, frozen=True):
     """A cut that shows a fault."""
 
     shown: Shown

@@ -1,13 +1,13 @@
 """Explains outputs that were made elsewhere. Nothing can run there, so suspects are ruled out."""
 
 from contextlib import suppress
-from dataclasses import replace
 
 from epaudit.case.case import Case
 from epaudit.core.run import RunFailed
 from epaudit.explain.arbiter import Arbiter
 from epaudit.explain.ranges import first_overflow
 from epaudit.explain.triggers import Shown
+from epaudit.frozen import replace
 from epaudit.records import Cause, Precision
 from epaudit.verdict.judge import Judgement
 

@@ -1,8 +1,9 @@
 """Experiments: change one thing, run again, and see whether the fault is still there."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
+
+from msgspec import Struct
 
 from epaudit import progress
 from epaudit.case.case import Case
@@ -15,8 +16,7 @@ T = TypeVar("T")
 _OUTCOMES: dict[str, Outcome] = {"gone": "cured", "same": "same", "other": "inconclusive"}
 
 
-@dataclass(frozen=True)
-class Cure:
+class Cure(Struct, frozen=True):
     """A cause, with the configuration in which a run showed the fault to be gone."""
 
     kind: str

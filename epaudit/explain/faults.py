@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
 
 from epaudit.case.case import Case
 from epaudit.core.configuration import DIMENSIONS, Configuration
@@ -21,6 +22,7 @@ from epaudit.explain.investigation import (
 from epaudit.explain.optimizers import optimizers_off
 from epaudit.explain.remedies import combined
 from epaudit.explain.triggers import Shown
+from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.runtime.workspace import OutOfTime
 from epaudit.verdict.judge import Judgement
@@ -29,8 +31,7 @@ _MOST_FAULTS = 6
 _OTHER_SAMPLES = 2  # that are searched for further faults
 
 
-@dataclass(frozen=True)
-class Faults:
+class Faults(Struct, frozen=True):
     """What was found out about one target."""
 
     found: tuple[Explanation, ...] = ()
@@ -38,8 +39,7 @@ class Faults:
     notes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Lead:
+class Lead(Struct, frozen=True):
     """A case in which a target is wrong, and what was found out about that."""
 
     case: Case

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Set
 from contextlib import suppress
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
 
 from epaudit import progress
 from epaudit.case.case import Case
@@ -16,6 +17,7 @@ from epaudit.explain.optimizers import guilty_optimizers
 from epaudit.explain.ranges import keeping, out_of_range
 from epaudit.explain.shrinking import Shrinking, Trigger
 from epaudit.explain.triggers import Shown, narrow
+from epaudit.frozen import replace
 from epaudit.inputs.variations import Variation
 from epaudit.model import graph
 from epaudit.records import Experiment, Verdict
@@ -27,8 +29,7 @@ _TO_SHRINK = 0.3
 _FOR_THE_SEARCH = 0.85  # of the time that is left; naming the optimiser and the side take the rest
 
 
-@dataclass(frozen=True)
-class Explanation:
+class Explanation(Struct, frozen=True):
     """What is known of one fault."""
 
     shown: Shown  # the whole model, on the fewest calls that show it

@@ -7,8 +7,9 @@ environment. A node is convicted by both, or by the first alone where that can b
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
+
+from msgspec import Struct
 
 from epaudit.case.branches import along_branches
 from epaudit.case.case import Case
@@ -22,6 +23,7 @@ from epaudit.explain.culprit import Located
 from epaudit.explain.experiments import Cure
 from epaudit.explain.investigation import Explanation, traced, with_trigger
 from epaudit.explain.triggers import Shown
+from epaudit.frozen import replace
 from epaudit.model import graph, operators
 from epaudit.model.cutting import Cutter, with_outputs
 from epaudit.model.proto import GraphProto, ModelProto, NodeProto
@@ -34,8 +36,7 @@ _CLEARLY = 1e-4
 _LARGEST_WEIGHT = 1 << 21
 
 
-@dataclass(frozen=True)
-class Doubt:
+class Doubt(Struct, frozen=True):
     """The reference differs from another release, and nothing says which is right."""
 
     words: str

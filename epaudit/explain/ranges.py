@@ -3,9 +3,9 @@
 import time
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import Struct
 
 from epaudit import progress
 from epaudit.case.branches import along_branches
@@ -14,6 +14,7 @@ from epaudit.core.configuration import Configuration
 from epaudit.core.run import Workload
 from epaudit.core.stored import read_values
 from epaudit.explain.experiments import Cure, Experiments, minimise
+from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.model.builder import editable
 from epaudit.model.cutting import Cutter, tapped
@@ -27,8 +28,7 @@ _FP16_NORMAL = 2.0**-14  # below this, float16 loses its bits one by one
 _PRUNING_SECONDS = 4
 
 
-@dataclass(frozen=True)
-class Stray:
+class Stray(Struct, frozen=True):
     """A weight or tensor that lies outside the range of float16."""
 
     name: str

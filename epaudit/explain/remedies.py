@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 
 from epaudit.core.configuration import DIMENSIONS, DISABLED, LEVEL, THREADS, Configuration
 from epaudit.core.providers import Installation, provider_named
 from epaudit.core.run import Run
+from epaudit.frozen import replace
 from epaudit.privacy import without_identity
 from epaudit.records import Remedy
 from epaudit.runtime.executor import Executor

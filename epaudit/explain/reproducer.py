@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +18,7 @@ from epaudit.errors import EpauditError
 from epaudit.explain.investigation import Explanation
 from epaudit.explain.triggers import Shown
 from epaudit.explain.trtexec import write_trtexec
+from epaudit.frozen import replace
 from epaudit.inputs.saving import write_npz
 from epaudit.model import graph
 from epaudit.model.anonymous import SMALL, Anonymizer, random_like, without_notes

@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
+
+from msgspec import Struct
 
 from epaudit.case.varying import Answered, Varier
 from epaudit.core.run import Call
@@ -16,8 +17,7 @@ _MULTIPLES = (4, 8, 16, 32, 64)
 _WORTH_SAYING = 16  # a smallest size from which on it is part of the trigger
 
 
-@dataclass(frozen=True)
-class Trigger:
+class Trigger(Struct, frozen=True):
     """The smallest input that was found to show a fault."""
 
     answered: Answered

@@ -1,19 +1,20 @@
 """Finds the fewest calls that show a fault on a new session, and says what is special in them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
 
 from epaudit.case.case import Case
 from epaudit.core.run import Call
 from epaudit.explain.experiments import Experiments, minimise
+from epaudit.frozen import replace
 from epaudit.verdict.judge import Judgement
 
 _CERTAIN = 3  # replays in a row that tell a fault of the call's position from a race
 _RACE_CALLS, _RACE_MILLISECONDS = (20, 200), 2000
 
 
-@dataclass(frozen=True)
-class Shown:
+class Shown(Struct, frozen=True):
     """A case whose workload shows a fault, and its run that did."""
 
     case: Case

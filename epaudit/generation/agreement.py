@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from epaudit.core.run import RunFailed
 from epaudit.core.stored import read_values
+from epaudit.frozen import replace
 from epaudit.generation.case import LoopCase
 from epaudit.generation.generating import continued, with_tokens
 from epaudit.generation.loop import Loop

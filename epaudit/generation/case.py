@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from epaudit.case.reference import Reference
 from epaudit.case.rounded import UNROUNDED, RoundedGraph
 from epaudit.core.run import Call, Run, RunFailed, Workload
 from epaudit.core.stored import shapes_in
+from epaudit.frozen import replace
 from epaudit.generation.export import Role
 from epaudit.generation.loop import Loop, Stage, Stages
 from epaudit.generation.rerun import Logits, Rerun
@@ -88,8 +88,7 @@ class LoopEnvelope(DrawnEnvelope):
         return of
 
 
-@dataclass(frozen=True, kw_only=True)
-class LoopCase(Case):
+class LoopCase(Case, frozen=True, kw_only=True):
     """Its samples are numbered as its script has them."""
 
     script: Script

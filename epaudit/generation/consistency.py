@@ -1,10 +1,10 @@
 """Holds an export's cached path to running the whole sequence again, on the reference alone."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from msgspec import Struct
 
 from epaudit import progress
 from epaudit.core.run import Call, Run, RunFailed
@@ -14,6 +14,7 @@ from epaudit.explain.experiments import Cure
 from epaudit.explain.faults import Faults, Lead
 from epaudit.explain.investigation import Explanation
 from epaudit.explain.triggers import Shown
+from epaudit.frozen import replace
 from epaudit.generation.case import LoopCase
 from epaudit.generation.script import Chain
 from epaudit.generation.tracing import first_strays
@@ -28,8 +29,7 @@ CHECKED = "the cache against the whole sequence"
 _TRACED = 600  # tokens, past which the tapped attention of a whole sequence is too large
 
 
-@dataclass(frozen=True)
-class Consistency:
+class Consistency(Struct, frozen=True):
     """What the check has found."""
 
     fault: Lead | None = None

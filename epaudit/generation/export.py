@@ -3,15 +3,13 @@
 import hashlib
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from msgspec.structs import replace
-
 from epaudit import hub
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.model.load import Model, load_model
 from epaudit.model.signature import input_slots
@@ -26,8 +24,7 @@ _MERGED, _WITH_PAST, _PLAIN = "decoder_model_merged", "decoder_with_past_model",
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Export(Model):
+class Export(Model, frozen=True, kw_only=True, dict=True):
     """`proto` is the decoder's, and `data_files` are the files of all its graphs."""
 
     parts: Mapping[Role, Model]

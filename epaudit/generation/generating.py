@@ -1,7 +1,6 @@
 """Has a loop choose its own tokens: the reference for an audit, and a target after a flip."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from queue import SimpleQueue
 
 import numpy as np
@@ -10,6 +9,7 @@ from epaudit import progress
 from epaudit.case.refusals import unusable
 from epaudit.core.run import Run, RunFailed, Workload
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.generation.loop import Loop, Stages
 from epaudit.generation.prompts import Prompt, Prompts
 from epaudit.generation.script import Chain, Script, Writer

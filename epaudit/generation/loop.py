@@ -1,7 +1,6 @@
 """Runs the graphs of an export in turn: the encoder, the first step, and the loop on its cache."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from epaudit.case.reference import Reference
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import Call, Run, RunFailed, Workload
 from epaudit.core.stored import read_values
+from epaudit.frozen import replace
 from epaudit.generation.export import Role
 from epaudit.generation.script import Chain, Writer
 from epaudit.generation.wiring import Wiring

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from epaudit.case.case import Case
 from epaudit.core.run import Run, Workload
 from epaudit.errors import EpauditError
 from epaudit.explain.arbiter import Arbiter
+from epaudit.frozen import replace
 from epaudit.generation import consistency
 from epaudit.generation.agreement import generation_of
 from epaudit.generation.case import LoopCase

@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
 
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.generation.sound import Ear
 from epaudit.generation.vocabulary import Vocabulary
 from epaudit.generation.wiring import Wiring
@@ -43,8 +45,7 @@ class Prompt:
     long: bool = False  # it is run alone
 
 
-@dataclass(frozen=True)
-class Prompts:
+class Prompts(Struct, frozen=True):
     """With the steps that each is run for."""
 
     each: tuple[Prompt, ...]

@@ -1,9 +1,8 @@
 """Turns the records of a loop's audit from steps, which are its samples, to prompts."""
 
-from msgspec.structs import replace
-
 from epaudit.audit.checking import Check
 from epaudit.audit.results import explanations
+from epaudit.frozen import replace
 from epaudit.generation.case import LoopCase
 from epaudit.generation.script import Script
 from epaudit.records import (

@@ -6,12 +6,13 @@ batch      the keeper climbed | the | stairs | ...
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
 
 from epaudit.core.run import Call, Link
+from epaudit.frozen import replace
 from epaudit.generation.prompts import Prompt, Prompts
 from epaudit.generation.vocabulary import Vocabulary
 from epaudit.generation.wiring import Block, Wiring
@@ -23,8 +24,7 @@ ROWS = 4  # of a batch, at most
 _EXTRA = 3  # pads, where the prompts are equally long
 
 
-@dataclass(frozen=True)
-class Chain:
+class Chain(Struct, frozen=True):
     """Rows that go through the loop together, on one cache."""
 
     label: str

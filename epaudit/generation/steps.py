@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from epaudit import progress
 from epaudit.audit.checking import Check
@@ -19,6 +18,7 @@ from epaudit.explain.experiments import Cure, Experiments
 from epaudit.explain.faults import Faults, Lead, cured
 from epaudit.explain.investigation import OUT_OF_TIME, Explanation
 from epaudit.explain.triggers import Shown
+from epaudit.frozen import replace
 from epaudit.generation.case import LoopCase
 from epaudit.generation.export import Role
 from epaudit.model import graph

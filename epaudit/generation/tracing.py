@@ -7,7 +7,6 @@ batch is a corner of some tensor in the run of that row's whole sequence.
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from epaudit.case.case import Case
 from epaudit.case.reference import Reference
 from epaudit.core.run import Call, Workload
 from epaudit.core.stored import read_values, shapes_in
+from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.model.cutting import Cutter, with_outputs
 from epaudit.model.proto import NodeProto

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from epaudit.errors import EpauditError
 from epaudit.generation.export import Export, Role
@@ -29,8 +29,7 @@ _CROSS = re.compile(r"encoder|cross")
 _ATTENTION_BIAS = 10  # the input of GroupQueryAttention without which it cannot hide a left pad
 
 
-@dataclass(frozen=True)
-class Block:
+class Block(Struct, frozen=True):
     """The tokens of one call. `mask` also covers the `past` that the cache holds."""
 
     tokens: Array

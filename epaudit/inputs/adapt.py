@@ -1,12 +1,12 @@
 """Fits a user's array to a declared input or output, or refuses. Every change is reported."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.inputs.images import scale_pixels
 from epaudit.inputs.roles import channels_last
 from epaudit.model.signature import Slot

@@ -4,6 +4,8 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from epaudit.model import graph, operators
 from epaudit.model.proto import ModelProto, NodeProto, TensorProto
 from epaudit.model.signature import Slot
@@ -26,8 +28,7 @@ class Usage:
     width: int | None = None  # the rows of a matrix that it is multiplied by
 
 
-@dataclass(frozen=True)
-class Role:
+class Role(Struct, frozen=True):
     kind: str
     usage: Usage
 

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
 
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.inputs import images
 from epaudit.inputs.adapt import adapt
 from epaudit.inputs.changes import changes_for
@@ -27,8 +28,7 @@ _TOO_MANY = f"more than {MAX_SAMPLES} samples; give a lower --samples"
 _AHEAD_BYTES = 64 << 20
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(Struct, frozen=True):
     values: Values
     inputs: tuple[InputInfo, ...]
     label: str  # the swept sizes, where there is a sweep

@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from epaudit.inputs import changes
 from epaudit.inputs.changes import Change
@@ -29,12 +30,11 @@ _SPANS = re.compile("window|block|stride|kernel|chunk|^k$|length|size")
 _LONGEST_SPAN = 8192
 
 
-@dataclass(frozen=True)
-class Variation:
+class Variation(Struct, frozen=True):
     """A sample's sizes, and a change to its values. Sizes that it lacks are the usual ones."""
 
     name: str
-    sizes: Mapping[str, int] = field(default_factory=dict)
+    sizes: Mapping[str, int] = {}
     change: str = ""
 
 

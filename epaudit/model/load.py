@@ -4,11 +4,11 @@ import hashlib
 import math
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
+from msgspec import Struct
 
 from epaudit import hub
 from epaudit.errors import EpauditError
@@ -23,8 +23,7 @@ _LFS_POINTER = b"version https://git-lfs"
 _LFS_FIX = "run `git lfs pull`, or download the file itself"
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(Struct, frozen=True, dict=True):
     path: Path  # absolute but never resolved: the Hugging Face cache is made of links
     proto: ModelProto | None  # sorted, functions inlined, weights on disk; None for .ort
     data_files: tuple[Path, ...] = ()

@@ -9,10 +9,10 @@ not. The number of bits and the gains are inputs, so one session serves every pr
 
 import random
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from epaudit.model import graph, operators
 from epaudit.model.builder import Builder
@@ -69,8 +69,7 @@ class Choice(NamedTuple):
     axis: int
 
 
-@dataclass(frozen=True)
-class Rounded:
+class Rounded(Struct, frozen=True):
     """A graph that rounds, and the names of the inputs that say how."""
 
     model: ModelProto

@@ -1,8 +1,8 @@
 """Brings the inside of If, Loop and Scan to the top level, where values can be outputs."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
+from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.model.builder import editable, make_node
 from epaudit.model.proto import GraphProto, ModelProto, NodeProto

@@ -1,8 +1,10 @@
 """What a model takes: each input's kind, element type and dimensions."""
 
-from dataclasses import dataclass, replace
 from typing import Literal
 
+from msgspec import Struct
+
+from epaudit.frozen import replace
 from epaudit.model.graph import weight_names
 from epaudit.model.proto import ModelProto, TypeProto, ValueInfoProto
 from epaudit.model.values import type_code, type_name
@@ -11,8 +13,7 @@ from epaudit.text import shape_text
 Dims = tuple[int | str | None, ...]
 
 
-@dataclass(frozen=True)
-class Slot:
+class Slot(Struct, frozen=True):
     """One declared value. For a sequence or a map, `dtype` and `dims` are its elements'."""
 
     name: str

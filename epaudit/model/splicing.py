@@ -8,8 +8,9 @@ The ends of a segment are anchors: values of the copy that have a twin in the or
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
+
+from msgspec import Struct
 
 from epaudit.model import graph
 from epaudit.model.builder import Builder
@@ -18,8 +19,7 @@ from epaudit.model.proto import GraphProto, ModelProto, NodeProto, ValueInfoProt
 from epaudit.model.signature import Slot
 
 
-@dataclass(frozen=True)
-class Side:
+class Side(Struct, frozen=True, dict=True):
     """One of the two graphs."""
 
     cutter: Cutter
@@ -35,8 +35,7 @@ class Side:
         return tuple(self.cutter.nodes[index] for index in self.cutter.closed(list(positions)))
 
 
-@dataclass(frozen=True)
-class Segment:
+class Segment(Struct, frozen=True):
     """What lies between one anchor and those before it. Nodes are positions in their graph."""
 
     value: str

@@ -1,17 +1,17 @@
 """A model on its way to being repaired, and what it must meet."""
 
-from dataclasses import dataclass, replace
+from msgspec import Struct
 
 from epaudit.case.case import Case
 from epaudit.case.reference import Reference
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import Call
+from epaudit.frozen import replace
 from epaudit.records import Edit, Figures, Verdict
 from epaudit.verdict.judge import Judgement
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(Struct, frozen=True):
     """`configuration` has the settings that it needs, and the nodes that stay in fp32."""
 
     model: Reference
@@ -27,8 +27,7 @@ class Candidate:
         )
 
 
-@dataclass(frozen=True)
-class Goal:
+class Goal(Struct, frozen=True):
     """A clean run of the case, with no sample further off than the limit."""
 
     case: Case

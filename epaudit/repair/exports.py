@@ -1,10 +1,7 @@
 """Repairs an export: each graph on single steps, and then checks the loop on the saved files."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
-
-from msgspec.structs import replace as changed
 
 from epaudit import progress
 from epaudit.audit.checking import Check
@@ -13,6 +10,7 @@ from epaudit.audit.subject import plan_subject
 from epaudit.core.run import RunFailed
 from epaudit.core.stored import read_values
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.generation.case import LoopCase
 from epaudit.generation.export import Export, open_model
 from epaudit.generation.pipeline import LoopPipeline, pipeline_for
@@ -39,7 +37,7 @@ def repair_export(pipeline: LoopPipeline, output: Path) -> Repair:
     repair = unrepaired(subject, goal, first, len(case.script.prompts.each))
     if pipeline.consistency.fault:
         left = "its cached path differs from the whole sequence; give a sound export with --against"
-        return changed(repair, left=(left,))
+        return replace(repair, left=(left,))
     missed = [call.sample for call in goal.missed(first.judgement)[:2]]
     samples = [
         *usual_samples(case),
@@ -60,7 +58,7 @@ def repair_export(pipeline: LoopPipeline, output: Path) -> Repair:
             steps, prompts = counted(case.script.steps, "step"), counted(repair.samples, "prompt")
             return written(repair, output, "export", f"{steps} of {prompts}")
         samples += [sample for sample in missed if sample < len(case.script.calls)]
-    return changed(repair, after=None, unseen=0, session={}, options={})
+    return replace(repair, after=None, unseen=0, session={}, options={})
 
 
 def _with_graphs(
@@ -79,10 +77,10 @@ def _with_graphs(
             case, [n for n in samples if n % case.script.steps or not case.script.place(n)[0].width]
         )
     except RunFailed as error:
-        return changed(repair, left=(f"the reference fails in a single step: {error}",))
+        return replace(repair, left=(f"the reference fails in a single step: {error}",))
     if parts.keys() != model.parts.keys():
-        return changed(repair, left=("one step does not run every graph; raise --tokens",))
-    repair = changed(repair, edits=(), left=(), notes=(), session={}, options={})
+        return replace(repair, left=("one step does not run every graph; raise --tokens",))
+    repair = replace(repair, edits=(), left=(), notes=(), session={}, options={})
     for role, calls in parts.items():
         part = model.parts[role]
         progress.say(f"repairing {part.path.name}")
@@ -93,8 +91,8 @@ def _with_graphs(
         one = repair_model(
             Pipeline(plan_subject(case.executor, part, theirs, own), own), folder / part.path.name
         )
-        edits = (changed(edit, summary=f"{part.path.name}: {edit.summary}") for edit in one.edits)
-        repair = changed(
+        edits = (replace(edit, summary=f"{part.path.name}: {edit.summary}") for edit in one.edits)
+        repair = replace(
             repair,
             edits=(*repair.edits, *edits),
             left=tuple(f"{part.path.name}: {words}" for words in one.left),
@@ -152,6 +150,6 @@ def _checked(
     goal = Goal(replace(case, limits=limits), repair.max_error)
     seen = check.judgement if limits == case.limits else goal.case.judge(check.judgement.run)
     after = goal.figures(seen, saved.info.size)
-    repair = changed(repair, after=after, left=tuple(shortfall(goal, seen)))
+    repair = replace(repair, after=after, left=tuple(shortfall(goal, seen)))
     samples = len(case.script.prompts.each)
-    return changed(repair, samples=samples, unseen=1), [c.sample for c in goal.missed(seen)[:2]]
+    return replace(repair, samples=samples, unseen=1), [c.sample for c in goal.missed(seen)[:2]]

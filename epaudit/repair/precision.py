@@ -1,7 +1,6 @@
 """Gives precision back where it buys most: fp32 for fp16 nodes, the original's for a copy's."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 from epaudit import progress
 from epaudit.case.branches import along_branches
@@ -14,6 +13,7 @@ from epaudit.core.configuration import Configuration
 from epaudit.core.run import Call
 from epaudit.deep.taps import left_by_optimisers
 from epaudit.explain.ranges import keeping
+from epaudit.frozen import replace
 from epaudit.model import graph, operators
 from epaudit.model.cutting import Cutter
 from epaudit.model.halving import halved, holds_narrow_floats, original_name, widened

@@ -2,10 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
-
-from msgspec.structs import replace as changed
 
 from epaudit.audit.checking import Check
 from epaudit.audit.pipeline import Pipeline
@@ -17,6 +14,7 @@ from epaudit.case.varying import Answered
 from epaudit.errors import EpauditError
 from epaudit.explain.arbiter import Arbiter
 from epaudit.files import check_destinations, replacing
+from epaudit.frozen import replace
 from epaudit.inputs.variations import Variation
 from epaudit.options import Options
 from epaudit.records import SCHEMA, Repair, Verdict
@@ -65,11 +63,11 @@ def repair_model(pipeline: Pipeline, output: Path) -> Repair:
         unseen, seen = [], None
 
     repair = unrepaired(subject, goal, first, len(goal.case.samples))
-    repair = changed(repair, edits=candidate.edits, notes=goal.case.warnings)
+    repair = replace(repair, edits=candidate.edits, notes=goal.case.warnings)
     if left or not saved:
         left += [first.judgement.failure.fix] if first.judgement.failure else []
-        return changed(repair, left=tuple(filter(None, left)))
-    repair = changed(
+        return replace(repair, left=tuple(filter(None, left)))
+    repair = replace(
         repair,
         after=goal.figures(saved.judgement, saved.model.size),
         session=saved.session,
@@ -170,4 +168,4 @@ def written(repair: Repair, output: Path, noun: str, checked_on: str) -> Repair:
         f"Wrote {output}: the {noun} {done}. In a new process, it is clean on {repair.target}"
         f"{needs}, for {checked_on}, of which the search never saw {repair.unseen}."
     )
-    return changed(repair, output=str(output), left=(), exit_code=0, conclusion=conclusion)
+    return replace(repair, output=str(output), left=(), exit_code=0, conclusion=conclusion)

@@ -1,12 +1,14 @@
 """Saves a candidate as the user will get it, and checks that very file in a new process."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
 
 from epaudit import progress
 from epaudit.audit.subject import Subject
 from epaudit.audit.targets import plan_reference
 from epaudit.core.configuration import Configuration
+from epaudit.frozen import replace
 from epaudit.model.adapting import adapted
 from epaudit.model.load import Model, load_model
 from epaudit.model.randomness import rerandomized
@@ -20,8 +22,7 @@ from epaudit.text import counted
 from epaudit.verdict.judge import Judgement
 
 
-@dataclass(frozen=True)
-class Saved:
+class Saved(Struct, frozen=True):
     """A file in the temporary folder. `session` and `options` are what an application must set."""
 
     model: Model

@@ -2,7 +2,6 @@
 
 import time
 from contextlib import suppress
-from dataclasses import replace
 
 from epaudit import progress
 from epaudit.audit.results import reason_of
@@ -11,6 +10,7 @@ from epaudit.core.run import RunFailed
 from epaudit.deep.nodes import check_nodes
 from epaudit.explain.arbiter import Arbiter
 from epaudit.explain.investigation import Explanation, investigate
+from epaudit.frozen import replace
 from epaudit.options import Options
 from epaudit.repair.candidate import Candidate, Goal
 from epaudit.repair.precision import Step, in_fp32, kept, restored

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
 
 from epaudit import progress
 from epaudit.case.case import Case
@@ -12,6 +13,7 @@ from epaudit.core.run import RunFailed
 from epaudit.explain.experiments import Cure
 from epaudit.explain.investigation import Explanation
 from epaudit.explain.remedies import combined
+from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.model.proto import ModelProto, NodeProto
 from epaudit.model.workarounds import ON_THE_CPU, annotated, in_wider_types, with_barriers
@@ -32,8 +34,7 @@ _NOT_REPAIRS = (
 )
 
 
-@dataclass(frozen=True)
-class _Way:
+class _Way(Struct, frozen=True):
     """`edit` serves the model and any cut of it. `everywhere` also takes in nodes like its own."""
 
     record: Edit

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from epaudit.records import Audit, TargetResult, Verdict
 from epaudit.report.facts import audit_facts, telling_facts
 from epaudit.report.words import Table
@@ -27,8 +29,7 @@ class _Column:
         )
 
 
-@dataclass(frozen=True)
-class Across:
+class Across(Struct, frozen=True):
     verdicts: Table
     environments: Table  # only the facts in which they differ
     hints: list[str]

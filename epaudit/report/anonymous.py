@@ -3,8 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from msgspec.structs import replace
-
+from epaudit.frozen import replace
 from epaudit.records import (
     Audit,
     Bisection,

@@ -2,12 +2,12 @@
 
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec import Struct
 
 from epaudit.files import replacing
+from epaudit.frozen import replace
 from epaudit.records import Audit
 from epaudit.report.markdown import audit_markdown, escaped, fenced
 
@@ -16,8 +16,7 @@ _GRAPH_LINES = 60
 _NO_MODEL = "The attached zip holds the audit, and no model."
 
 
-@dataclass(frozen=True)
-class Reproducer:
+class Reproducer(Struct, frozen=True):
     """The files that show one fault."""
 
     folder: Path | None  # None if nothing can be offered

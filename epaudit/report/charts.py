@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from epaudit.records import THRESHOLD, Audit, Culprit, OutputResult, TargetResult
 from epaudit.report import words
@@ -13,8 +14,7 @@ _OCTAVES = 10  # of a histogram below its limit. Its first bar holds all smaller
 _BOX_WIDTH, _BOX_HEIGHT, _GAP = 196, 40, 22
 
 
-@dataclass(frozen=True)
-class Mark:
+class Mark(Struct, frozen=True):
     x: float
     label: str
     y: float = 0
@@ -24,22 +24,19 @@ class Mark:
     note: str = ""
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(Struct, frozen=True):
     marks: list[Mark]
     ticks: list[Mark]
     rules: list[Mark]
 
 
-@dataclass(frozen=True)
-class Trace:
+class Trace(Struct, frozen=True):
     dots: list[Mark]
     lines: list[Mark]  # each with its SVG points as its note
     ticks: list[Mark]
 
 
-@dataclass(frozen=True)
-class Drawing:
+class Drawing(Struct, frozen=True):
     width: float
     height: float
     boxes: list[Mark]

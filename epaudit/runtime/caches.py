@@ -6,8 +6,9 @@ import os
 import shutil
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from epaudit.errors import EpauditError
 from epaudit.files import cache_folder, folder_size
@@ -19,8 +20,7 @@ _LABEL = "epaudit.txt"
 Snapshot = dict[Path, tuple[int, int]]
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(Struct, frozen=True):
     kind: str
     label: str
     size: int

@@ -6,13 +6,13 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
 
 import psutil
 
 from epaudit.core.configuration import Configuration, Environment
 from epaudit.core.providers import CPU, Installation
 from epaudit.core.run import Call, Run, RunFailed, Workload
+from epaudit.frozen import replace
 from epaudit.records import Cost, Runtime
 from epaudit.runtime.gate import Gate
 from epaudit.runtime.gpus import gpu_memory_freed, read_graphics

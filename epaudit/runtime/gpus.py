@@ -7,22 +7,21 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
+from msgspec import Struct
 
+from epaudit.frozen import replace
 from epaudit.records import Gpu
 
 
-@dataclass(frozen=True)
-class Graphics:
+class Graphics(Struct, frozen=True):
     gpus: tuple[Gpu, ...] = ()
     driver: str | None = None
     driver_cuda: str | None = None  # the newest that it supports, not one that is installed
-    unavailable: dict[str, str] = field(default_factory=dict)
+    unavailable: dict[str, str] = {}
 
     def capability(self, device: str = "0") -> int | None:
         """As 86 for 8.6, for the GPU with this CUDA `device_id`."""

@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from msgspec.structs import replace
-
+from epaudit.frozen import replace
 from epaudit.model.halving import is_added_cast
 from epaudit.records import Placement
 

@@ -1,13 +1,12 @@
 """Starts a provider on a tiny model, to tell a broken set-up from a model that it cannot run."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from epaudit.core.configuration import DIMENSIONS, Configuration
 from epaudit.core.run import Call, Failure, Run, Workload
 from epaudit.core.stored import read_values
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.model.builder import make_model, make_node
 from epaudit.model.signature import Slot
 from epaudit.model.values import Array

@@ -2,12 +2,14 @@
 
 import filecmp
 import re
-from dataclasses import replace
+
+from msgspec.structs import asdict
 
 from epaudit import progress
 from epaudit.core import providers
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import Call, Failure, Run, RunFailed, Workload
+from epaudit.frozen import replace
 from epaudit.model.signature import Slot
 from epaudit.records import Cost, Placement
 from epaudit.runtime import logs
@@ -83,7 +85,7 @@ def make_calls(worker: Worker, run: Run) -> tuple[Run, float]:
         files = [worker.workspace.store.new_path(".values") for _ in calls]
         inputs, link = [call.inputs for call in calls], calls[0].link
         try:
-            how = {"link": vars(link)} if link else {"peaks": workload.peaks}
+            how = {"link": asdict(link)} if link else {"peaks": workload.peaks}
             seconds = worker.ask("call", "run", inputs=inputs, outputs=files, **how)
         except RunFailed as error:
             failure = error.failure

@@ -1,7 +1,6 @@
 """Turns a configuration into the settings that `worker/session.py` opens a session with."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from epaudit.core import providers
@@ -9,6 +8,7 @@ from epaudit.core.configuration import Configuration
 from epaudit.core.providers import Installation, Request
 from epaudit.core.run import Call
 from epaudit.core.stored import Shapes, shapes_in
+from epaudit.frozen import replace
 from epaudit.records import Precision
 from epaudit.text import shape_text
 

@@ -4,13 +4,13 @@ import mmap
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from epaudit.core import optimizers
 from epaudit.core.configuration import DIMENSIONS, DISABLED, LEVEL, Configuration
 from epaudit.core.providers import CPU, Installation
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.runtime import logs
 from epaudit.runtime.executor import Executor
 from epaudit.runtime.probe import probe

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from msgspec.structs import replace
 
 from epaudit.core import releases
 from epaudit.core.configuration import Configuration
 from epaudit.core.providers import Installation
 from epaudit.core.run import Run, RunFailed, Stage
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.records import Runtime
 from epaudit.runtime import launching
 from epaudit.runtime.environments import is_runtime_package

@@ -5,11 +5,13 @@ Rules only put words to a failure that a real start has shown. None stops a star
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
 
 from epaudit.core import providers, releases
 from epaudit.core.providers import Provider
 from epaudit.core.run import Failure
+from epaudit.frozen import replace
 from epaudit.records import Finding, Fingerprint, Runtime
 from epaudit.runtime import logs
 from epaudit.runtime.environments import is_runtime_package
@@ -31,8 +33,7 @@ _CHANGES_RESULTS = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Facts:
+class Facts(Struct, frozen=True):
     machine: Fingerprint
     runtime: Runtime
     provider: Provider = providers.CPU
@@ -67,8 +68,7 @@ class Facts:
         return {"capability": f"{(self.capability or 0) / 10:.1f}"}
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(Struct, frozen=True):
     name: str
     match: Callable[[Facts], Fields]  # the fields for `cause` and `fix`, or None
     cause: str

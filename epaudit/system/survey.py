@@ -1,14 +1,12 @@
 """`epaudit env`: the fingerprint, with every provider really started."""
 
-from dataclasses import replace as reconfigured
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from epaudit import progress
 from epaudit.core.configuration import Configuration
 from epaudit.core.providers import offered_providers
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.records import Fingerprint, ProviderStatus
 from epaudit.runtime.environments import find_environment
 from epaudit.runtime.executor import Executor
@@ -29,7 +27,7 @@ def survey(executor: Executor, env: str | None) -> Fingerprint:
     offered = offered_providers(installed)
     progress.say(f"starting {', '.join(provider.key for provider in offered)}")
     starts = [
-        executor.start(_start, executor, reconfigured(plain, provider=provider.name), machine)
+        executor.start(_start, executor, replace(plain, provider=provider.name), machine)
         for provider in offered
     ]
     statuses, loaded = zip(*map(outcome, starts), strict=True)

@@ -13,6 +13,7 @@ import msgspec
 
 from epaudit.errors import EpauditError
 from epaudit.files import replacing
+from epaudit.frozen import replace
 from epaudit.model.weights import Store
 from epaudit.options import KnownFault
 from epaudit.records import Audit, Record
@@ -133,7 +134,7 @@ def join_baselines(path: Path, parts: Mapping[str, Path], **changes: Any) -> Non
         replacing(path) as unfinished,
         zipfile.ZipFile(unfinished, "w") as archive,
     ):
-        baseline = msgspec.structs.replace(_document(first, source), **changes)
+        baseline = replace(_document(first, source), **changes)
         archive.writestr(_DOCUMENT, msgspec.json.encode(baseline), zipfile.ZIP_DEFLATED)
         for name in baseline.members:
             with source.open(name) as old, archive.open(name, "w", force_zip64=True) as new:

@@ -3,11 +3,9 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from msgspec.structs import replace as changed
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
@@ -20,6 +18,7 @@ from epaudit.audit.targets import plan_reference, plan_targets
 from epaudit.case.case import Case
 from epaudit.case.sampling import sample_case
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.generation.pipeline import pipeline_for
 from epaudit.model.load import Model, load_model
 from epaudit.options import Options
@@ -115,7 +114,7 @@ def audit_first_bad(
     bad = replace(_on(options, package, found.first_bad), reference=reference)
     audited = pipeline_for(executor, load_model(path), bad).audit()
     conclusion = f"{range_text(found)} {audited.audit.conclusion}"
-    return replace(audited, audit=changed(audited.audit, conclusion=conclusion))
+    return replace(audited, audit=replace(audited.audit, conclusion=conclusion))
 
 
 def _on(options: Options, package: str, version: Version | str) -> Options:

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
 from epaudit.audit.conclusion import about_known, names_of
+from epaudit.frozen import replace
 from epaudit.records import Change, History, TargetResult, Verdict
 
 REFERENCE = "reference"

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from epaudit.audit.targets import environment_of
 from epaudit.core.configuration import OWN, Configuration, Environment
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.options import Options
 from epaudit.runtime.executor import Executor
 

@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from dataclasses import replace
 
 from epaudit import progress
 from epaudit.audit.checking import Check
@@ -10,6 +9,7 @@ from epaudit.case.case import Case
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import Call, RunFailed
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.options import Options
 from epaudit.records import TargetResult
 from epaudit.runtime.executor import Executor

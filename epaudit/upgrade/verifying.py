@@ -1,12 +1,10 @@
 """Runs a baseline's case again, and judges it against what was recorded."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from msgspec.structs import replace as changed
 
 from epaudit.audit.checking import Check
 from epaudit.audit.pipeline import Audited, Pipeline
@@ -18,6 +16,7 @@ from epaudit.core.providers import key_of
 from epaudit.core.run import Call, Run, Workload
 from epaudit.core.stored import read_values
 from epaudit.errors import EpauditError
+from epaudit.frozen import replace
 from epaudit.generation.pipeline import LoopPipeline, pipeline_for
 from epaudit.generation.prompts import Prompt, Prompts
 from epaudit.options import Options
@@ -85,7 +84,7 @@ class _Verification:
             warning = f"--env does not move {', '.join(pinned)}; give -t PROVIDER@ENV for that"
             search.warnings.append(warning)
         audited = self.pipeline.finished(case, checks, search, partial(self._with_history, case))
-        audit = changed(audited.audit, notes=(*audited.audit.notes, *self.notes))
+        audit = replace(audited.audit, notes=(*audited.audit.notes, *self.notes))
         return replace(audited, audit=_with_upgrade(audit, self.baseline.audit, reference))
 
     def _checked(self) -> tuple[Case, list[Check], Verdict]:
@@ -179,18 +178,18 @@ class _Verification:
         history, before = self._history(check, result), self._earlier(check.target)
         if before and history.change == "known":
             faults = before.faults or tuple(
-                changed(each, cause=before.cause, culprit=before.culprit)
+                replace(each, cause=before.cause, culprit=before.culprit)
                 for each in result.faults or ()
             )
-            result = changed(result, cause=before.cause, culprit=before.culprit, faults=faults)
+            result = replace(result, cause=before.cause, culprit=before.culprit, faults=faults)
         if (limit := self.options.max_slowdown) and before and before.cost and result.cost:
-            history = changed(history, max_slowdown=limit)
+            history = replace(history, max_slowdown=limit)
             try:
                 slowdown = slowdown_of(case, check, before, self.baseline, self.options)
-                history = changed(history, slowdown=slowdown)
+                history = replace(history, slowdown=slowdown)
             except EpauditError as error:
-                result = changed(result, notes=(*result.notes, f"latency was not checked: {error}"))
-        return changed(result, history=history)
+                result = replace(result, notes=(*result.notes, f"latency was not checked: {error}"))
+        return replace(result, history=history)
 
 
 def _prompts(baseline: Baseline, files: Mapping[str, Path]) -> Prompts:
@@ -261,4 +260,4 @@ def _with_upgrade(audit: Audit, recorded: Audit, reference: Verdict) -> Audit:
     upgrade = Upgrade(
         recorded=recorded.created, safe=code == 0, changes=changes, reference=reference
     )
-    return changed(audit, exit_code=code, conclusion=words, upgrade=upgrade)
+    return replace(audit, exit_code=code, conclusion=words, upgrade=upgrade)

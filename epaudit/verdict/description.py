@@ -1,10 +1,10 @@
 """Adds patterns, pictures and values to the worst outputs of a judgement."""
 
 import numpy as np
-from msgspec.structs import replace
 
 from epaudit.core.run import Run
 from epaudit.core.stored import read_values
+from epaudit.frozen import replace
 from epaudit.model.values import Array
 from epaudit.records import OutputResult, Verdict, WrongValue, badness
 from epaudit.verdict.judge import Judgement

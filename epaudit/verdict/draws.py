@@ -1,9 +1,10 @@
 """What judging needs to know of an envelope: runs of the graph with its floats rounded."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
+
+from msgspec import Struct
 
 from epaudit.core.run import Call
 from epaudit.core.stored import read_values
@@ -13,14 +14,13 @@ from epaudit.verdict.margins import Step
 from epaudit.verdict.spread import Flat, Spread, flatten, measure
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(Struct, frozen=True, eq=False):
     """One rounded run, beside the same graph with no rounding."""
 
     base: Path
     moved: Path
     unsteady: frozenset[str] = frozenset()  # outputs that did not repeat, and so say nothing
-    _spreads: dict[str, Spread] = field(default_factory=dict, compare=False)
+    _spreads: dict[str, Spread] = {}
 
     def of(self, name: str) -> tuple[Flat, Flat] | None:
         """One output before and after."""

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
-from msgspec.structs import replace
+from msgspec import Struct
 
 from epaudit import progress
 from epaudit.core.run import Failure, Run
 from epaudit.core.stored import read_values, shapes_in
+from epaudit.frozen import replace
 from epaudit.records import OutputResult, Symptom, Verdict, badness
 from epaudit.threads import mapped
 from epaudit.verdict import margins
@@ -29,14 +29,13 @@ class Score(NamedTuple):
     is_void: bool = False  # its errors are all negligible, however large beside the outputs
 
 
-@dataclass(frozen=True)
-class Judgement:
+class Judgement(Struct, frozen=True):
     """A run with its verdict and the evidence. Its size does not grow with the outputs'."""
 
     run: Run
     scores: tuple[Score, ...] = ()  # of each call that was answered
     outputs: tuple[OutputResult, ...] = ()  # each at its worst
-    calls: Mapping[str, int] = field(default_factory=dict)  # in which each output was so
+    calls: Mapping[str, int] = {}  # in which each output was so
 
     @property
     def failure(self) -> Failure | None:

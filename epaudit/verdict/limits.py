@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import Struct
 
 from epaudit.errors import EpauditError
 from epaudit.model.values import Array
@@ -16,12 +16,11 @@ from epaudit.verdict import margins
 _BLOCK = 1 << 18
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(Struct, frozen=True):
     """By output name, or for EVERY_OUTPUT."""
 
-    atol: Mapping[str, float] = field(default_factory=dict)
-    rtol: Mapping[str, float] = field(default_factory=dict)
+    atol: Mapping[str, float] = {}
+    rtol: Mapping[str, float] = {}
     stored_in: Rounding = "fp32"  # of a converted copy
     quantised: bool = False  # it is, and its original is not
     logits: bool = False  # a shift of a whole row changes nothing, so it makes no error too large

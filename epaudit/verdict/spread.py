@@ -6,10 +6,10 @@ Arrays are read a block at a time, so that judging needs no float64 copy of a la
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from epaudit.model.values import Array, Value, is_float, name_of
 from epaudit.text import shape_text
@@ -25,8 +25,7 @@ class Flat(NamedTuple):
     layout: str  # equal for two values that can be compared element by element
 
 
-@dataclass(frozen=True, kw_only=True)
-class Spread:
+class Spread(Struct, frozen=True, kw_only=True):
     """Lengths are in units of `scale`, which keeps the squares of large float64 values finite."""
 
     comparable: bool = True  # the layouts and types agree
@@ -42,7 +41,7 @@ class Spread:
     reference_peak: float = 0.0
     cosine: float | None = None
     outsized: float = 0.0  # the largest relative error among values that are left out of the rest
-    counts: dict[int, int] = field(default_factory=dict)  # of errors, by the exponent below them
+    counts: dict[int, int] = {}  # of errors, by the exponent below them
 
     @property
     def relative(self) -> float | None:
