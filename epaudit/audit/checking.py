@@ -77,6 +77,8 @@ def start_checks(
 
     def finished() -> Iterator[Check]:
         progress.say(f"running {', '.join(target.label for target in targets)}")
+        executor.start(lambda: model.info)  # the report needs both, and nothing else waits now
+        executor.start(executor.graphics)
         building = (t for t, job in zip(targets, jobs, strict=True) if job and not job.done())
         _draw_ahead(case, [target.configuration for target in building])
         for target, job in zip(targets, jobs, strict=True):  # a warm run follows its cold one
@@ -91,7 +93,7 @@ def _draw_ahead(case: Case, building: Sequence[Configuration]) -> None:
         if each.traits is not CPU:
             case.envelope.prepare(each.rounding)
     coarse = {each.rounding for each in building if each.traits.nvidia} - {"fp32"}
-    if coarse and case.executor.graphics.result().gpus:
+    if coarse and case.executor.graphics().gpus:
         wanted = list(itertools.product(case.samples[: case.threads], sorted(coarse)))
         threads = len(wanted) if case.threads > 1 else 1
         list(mapped(lambda each: case.envelope.draw(*each, Step(0)), wanted, threads))

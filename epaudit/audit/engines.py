@@ -46,7 +46,7 @@ def check_with_cache(
         settings_of(configuration, executor.installed(configuration), profiled),
         configuration.variables,
         executor.libraries(configuration),
-        describe_machine(executor.graphics.result(), None),
+        describe_machine(executor.graphics(), None),
     ]
     for _ in range(2):  # a damaged cache of ours must not be blamed on the target
         try:

@@ -75,7 +75,7 @@ def diagnosed(reference: Reference, run: Run) -> Run:
     if broken := start_failure(executor, configuration):
         broken = replace(broken, stage="start", log=failure.log or broken.log)
         facts = rules.Facts(
-            describe_machine(executor.graphics.result(), None),
+            describe_machine(executor.graphics(), None),
             run.runtime or executor.installed(configuration).runtime,
             configuration.traits,
             broken,

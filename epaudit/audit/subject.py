@@ -46,7 +46,6 @@ def plan_subject(
     executor: Executor, model: Model, original: Model | None, options: Options
 ) -> Subject:
     """A copy takes the names and types of its `original`."""
-    executor.start(lambda: model.info)  # its hash, which takes a while
     tested = plan_reference(executor, model, options)
     if not original:
         return Subject(model, tested, tested)

@@ -92,7 +92,7 @@ def _machine(case: Case, checks: Sequence[Check], reference: Runtime) -> Fingerp
     ]
     libraries = {name: version for each in beside for name, version in each.libraries.items()}
     runtime = replace(beside[0] if beside else reference, libraries=libraries)
-    machine = describe_machine(case.executor.graphics.result(), runtime)
+    machine = describe_machine(case.executor.graphics(), runtime)
     return replace(
         machine, findings=tuple(rules.diagnose(rules.GENERAL, rules.Facts(machine, runtime)))
     )

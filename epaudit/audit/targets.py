@@ -74,7 +74,7 @@ def environment_of(executor: Executor, options: Options, env: str = "") -> Envir
         return executor.environments[env]
     known = [providers.known_provider(parse_target(text).provider) for text in options.targets]
     wanted = {library for provider in known if provider for library in provider.libraries}
-    has_gpu = "gpu" in env and executor.graphics.result().gpus
+    has_gpu = "gpu" in env and executor.graphics().gpus
     return find_environment(env, {"cuda", *wanted} if has_gpu else ())
 
 

@@ -38,7 +38,7 @@ def unusable(reference: Reference, failure: Failure, name: str) -> EpauditError:
     """For a reference that does not open the model `name`."""
     executor, configuration = reference.executor, reference.configuration
     if broken := start_failure(executor, configuration):
-        machine = describe_machine(executor.graphics.result(), None)
+        machine = describe_machine(executor.graphics(), None)
         runtime = executor.installed(configuration).runtime
         reason, fix = rules.why_not_started(
             rules.Facts(machine, runtime, configuration.traits, broken)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from rich.console import Console
 from rich.text import Text
 
 from epaudit.cli.flags import STDOUT, Output
@@ -51,8 +50,10 @@ class Printer:
 
     def show(self, text: Text | str) -> None:
         """In colour on a terminal."""
-        console = Console(file=self._stream, markup=False, highlight=False, emoji=False)
-        if console.is_terminal:
+        if self._stream.isatty() or os.environ.get("FORCE_COLOR"):
+            from rich.console import Console
+
+            console = Console(file=self._stream, markup=False, highlight=False, emoji=False)
             console.print(text, end="", soft_wrap=True)
         else:
             self._stream.write(str(text))

@@ -13,7 +13,7 @@ from epaudit.core.run import RunFailed, Workload
 from epaudit.core.stored import read_values
 from epaudit.deep.search import Attempt
 from epaudit.frozen import replace
-from epaudit.inputs.changes import scalars_of
+from epaudit.inputs.changes import Random, scalars_of
 from epaudit.model import graph, operators
 from epaudit.model.values import Array, Value
 from epaudit.verdict.spread import flatten, is_continuous
@@ -64,7 +64,7 @@ def edge_attempts(case: Case, varier: Varier) -> Iterator[Attempt]:
                     break
 
 
-def _edged(value: Value, edges: list[float], op: str, random: np.random.Generator) -> Value:
+def _edged(value: Value, edges: list[float], op: str, random: Random) -> Value:
     if not isinstance(value, np.ndarray) or not value.size:
         return value
     chosen: Array = np.array(edges)

@@ -60,7 +60,6 @@ def pipeline_for(executor: Executor, model: Model, options: Options) -> Pipeline
         return Pipeline(plan_subject(executor, model, original, options), options)
     assert original is None or isinstance(original, Export)
     _check(model, original, options)
-    executor.start(lambda: model.info)
     wiring = Wiring(original or model)
     parts = {
         role: plan_subject(executor, part, original.parts[role] if original else None, options)

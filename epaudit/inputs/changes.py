@@ -1,7 +1,7 @@
 """Changes to a sample's values that real data has too, and that one benign sample lacks."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from epaudit.model.signature import Slot
 from epaudit.model.values import Array, Values
 from epaudit.model.weights import to_array
 
-Random = np.random.Generator
+Random: TypeAlias = "np.random.Generator"  # quoted, since its import is slow
 Edit = Callable[[Array, Random], Array | float]
 
 BLANK, TIES, BELOW = "a blank input", "many ties", "nothing over a threshold"

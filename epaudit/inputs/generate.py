@@ -39,7 +39,7 @@ class Generator:
         shapes: Mapping[str, tuple[int, ...]],
         sequence: int,
         past: int,
-        random: np.random.Generator,
+        random: "np.random.Generator",
     ) -> None:
         self.model, self.shapes, self.random = model, shapes, random
         self.sequence, self.past = sequence, past

@@ -4,8 +4,6 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
-from rich.console import Console
-from rich.table import Table as RichTable
 from rich.text import Text
 
 from epaudit.records import (
@@ -69,23 +67,19 @@ def labelled(lines: Iterable[Line], indent: int = 0) -> Text:
 
 def table_text(table: Table, left: int = 2, indent: int = 0) -> Text:
     """The first `left` columns are words. The first is shortened until the table fits."""
-    rows = [list(map(printable, row)) for row in table.rows]
-    others = (
-        max(map(cell_len, column)) + 2
-        for column in list(zip(table.headers, *rows, strict=True))[1:]
-    )
-    room = max(12, WIDTH - indent - sum(others))
-    grid = RichTable(box=None, pad_edge=False)
-    for position, header in enumerate(table.headers):
-        grid.add_column(Text(header), justify="left" if position < left else "right", no_wrap=True)
-    for first, *cells in rows:
-        grid.add_row(Text(clipped(first, room)), *(Text(c, STYLES.get(c, "")) for c in cells))
-    drawn = Console(width=10 * WIDTH).render_lines(grid, pad=False)
-    lines = [
-        Text.assemble(" " * indent, *((s.text, s.style or "") for s in line)) for line in drawn
-    ]
-    for line in lines:
-        line.rstrip()
+    rows = [list(map(printable, row)) for row in (table.headers, *table.rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    room = max(12, WIDTH - indent - sum(width + 2 for width in widths[1:]))
+    for row in rows[1:]:
+        row[0] = clipped(row[0], room)
+    widths[0], lines = max(cell_len(row[0]) for row in rows), list[Text]()
+    for row in rows:
+        cells = [Text(c, STYLES.get(c, "") if n else "") for n, c in enumerate(row)]
+        for position, (cell, width) in enumerate(zip(cells, widths, strict=True)):
+            cell.align("left" if position < left else "right", width)
+        lines.append(Text(" " * indent) + Text("  ").join(cells))
+        lines[-1].rstrip()
+    lines[0].stylize("bold")
     return _lines(lines)
 
 

@@ -3,6 +3,7 @@
 import math
 import os
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -15,7 +16,7 @@ from epaudit.core.run import Call, Run, RunFailed, Workload
 from epaudit.frozen import replace
 from epaudit.records import Cost, Runtime
 from epaudit.runtime.gate import Gate
-from epaudit.runtime.gpus import gpu_memory_freed, read_graphics
+from epaudit.runtime.gpus import Graphics, gpu_memory_freed, read_graphics
 from epaudit.runtime.sessions import make_calls, open_session
 from epaudit.runtime.workers import Pool, Worker
 from epaudit.runtime.workspace import Workspace
@@ -34,13 +35,19 @@ class Executor(Workspace):
     def __init__(self, timeout: float) -> None:
         super().__init__(timeout)
         self.pool = Pool(self)
-        self.graphics = self.start(read_graphics)
+        self._graphics: Graphics | None = None
         self.processors = Gate()  # held by all that computes, and alone while a target is timed
         self.executed = 0
         self.times_alone = True  # else a target may be timed while the processors are at work
         self.environments: dict[str, Environment] = {}  # those of applications, by their labels
-        self._memory, self._gpu = Gate(), Gate()
+        self._memory, self._gpu, self._nvml = Gate(), Gate(), threading.Lock()
         self._free_bytes = psutil.virtual_memory().available
+
+    def graphics(self) -> Graphics:
+        """The machine's GPUs, which are read once."""
+        with self._nvml:
+            self._graphics = self._graphics or read_graphics()
+            return self._graphics
 
     def installed(self, configuration: Configuration) -> Installation:
         """What the configuration's environment has."""
@@ -56,7 +63,7 @@ class Executor(Workspace):
 
     def capability(self, configuration: Configuration) -> int | None:
         """That of the configuration's GPU, as 86 for 8.6."""
-        return self.graphics.result().capability(configuration.own_options.get("device_id", "0"))
+        return self.graphics().capability(configuration.own_options.get("device_id", "0"))
 
     def abreast(self, size: int) -> int:
         """How many calls of a model of this size may be worked on at once, each in its lane."""

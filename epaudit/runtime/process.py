@@ -13,12 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from epaudit.core.run import Failure, RunFailed, Stage
 from epaudit.records import Symptom
 from epaudit.runtime import logs
-from epaudit.runtime.windows import end_with_us
+from epaudit.runtime.windows import end_descendants, end_with_us
 from epaudit.worker import serving
 
 _LOG_BYTES = 16 << 20
@@ -94,11 +92,10 @@ class Process:
 
     def kill(self, wait: bool = True) -> None:
         if self.alive:
-            with suppress(psutil.Error, OSError):
-                if sys.platform == "win32":  # a virtual environment's python.exe is a launcher
-                    for child in psutil.Process(self._child.pid).children(recursive=True):
-                        child.kill()
-                else:
+            if sys.platform == "win32":
+                end_descendants(self._child.pid)
+            else:
+                with suppress(OSError):
                     os.killpg(self._child.pid, signal.SIGKILL)
             self._child.kill()
         if wait:

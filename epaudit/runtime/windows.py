@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from contextlib import suppress
 from functools import cache
 
 _EXTENDED_LIMITS, _KILL_ON_CLOSE, _SET_QUOTA_AND_TERMINATE = 9, 0x2000, 0x0101
@@ -18,6 +19,15 @@ if sys.platform == "win32":
         limits[4] = _KILL_ON_CLOSE
         _kernel.SetInformationJobObject(job, _EXTENDED_LIMITS, limits, ctypes.sizeof(limits))
         return job
+
+
+def end_descendants(pid: int) -> None:
+    """A virtual environment's python.exe is a launcher, and Python itself is its child."""
+    import psutil
+
+    with suppress(psutil.Error, OSError):
+        for child in psutil.Process(pid).children(recursive=True):
+            child.kill()
 
 
 def end_with_us(pid: int) -> None:

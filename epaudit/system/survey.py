@@ -18,7 +18,7 @@ from epaudit.threads import outcome
 
 def survey(executor: Executor, env: str | None) -> Fingerprint:
     """Describe this machine and the environment `env`."""
-    machine = describe_machine(executor.graphics.result(), None)
+    machine = describe_machine(executor.graphics(), None)
     plain = Configuration(Path(), find_environment(env, ["cuda"] if machine.gpus else []))
     try:
         installed = executor.installed(plain)

@@ -7,7 +7,7 @@ import os
 import re
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -47,8 +47,13 @@ class Session:
             if key.startswith("run."):
                 self.quiet.add_run_config_entry(key.removeprefix("run."), text)
         self._kept: dict[str, tuple[Any, bytes]] = {}
-        self._threads = ThreadPoolExecutor(1024)
         self._open()
+
+    @cached_property
+    def _threads(self) -> Any:
+        from concurrent.futures import ThreadPoolExecutor
+
+        return ThreadPoolExecutor(1024)
 
     def call(self, feeds: list[Values]) -> list[tuple[Values, float]]:
         """The outputs and the seconds of each call. Several start at once, each in a thread."""
