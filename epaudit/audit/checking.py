@@ -59,6 +59,8 @@ def start_checks(
     """The targets build their sessions while the case is made. Their checks come in order."""
     executor, warnings = reference.executor, _vetted(reference, targets)
     calls, pending = Future[Workload](), Future[Case]()
+    has_others = any(target.configuration.traits is not CPU for target in targets)
+    executor.cpu_waits = has_others or not reference.is_heavy
     try:
         jobs = [
             None

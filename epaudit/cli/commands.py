@@ -45,12 +45,12 @@ def _arguments() -> list[str]:
 
 
 def _audit_all(name: Any, files: list[str], keywords: Keywords, *more: Any, **model: Any) -> int:
-    """A worker for the reference, and one for the first target that cannot borrow that."""
+    """With a worker for the reference, and one for the first target that is likely to need it."""
     from epaudit.runtime.launching import started_early
 
     default = keywords.get("env", "")
-    others = [spec for spec in keywords.get("targets", ()) if not spec.startswith("cpu")]
-    envs = [default, *(spec.partition("@")[2] or default for spec in others[:1])]
+    first = min(keywords.get("targets", ()), key=lambda spec: spec.startswith("cpu"), default="")
+    envs = [default, first.partition("@")[2] or default]
     with started_early(envs * ("cluster" not in keywords)):
         from epaudit.cli.batches import audit_all
 

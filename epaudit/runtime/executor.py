@@ -39,6 +39,7 @@ class Executor(Workspace):
         self.processors = Gate()  # held by all that computes, and alone while a target is timed
         self.executed = 0
         self.times_alone = True  # else a target may be timed while the processors are at work
+        self.cpu_waits = True  # as `_goes_last` says
         self.environments: dict[str, Environment] = {}  # those of applications, by their labels
         self._memory, self._gpu, self._nvml = Gate(), Gate(), threading.Lock()
         self._free_bytes = psutil.virtual_memory().available
@@ -115,7 +116,8 @@ class Executor(Workspace):
     def _goes_last(self, configuration: Configuration) -> bool:
         """On few processors, a CPU target does best to wait for a worker that is finished."""
         is_plain = configuration.traits is CPU and not configuration.session
-        return is_plain and not self.times_alone and (os.cpu_count() or 1) <= _FEW_PROCESSORS
+        is_tight = (os.cpu_count() or 1) <= _FEW_PROCESSORS and not self.times_alone
+        return is_plain and is_tight and self.cpu_waits
 
     def _run(self, configuration: Configuration, pending: Pending, measure: bool) -> Run:
         borrows = (
