@@ -42,10 +42,9 @@ class Cuts:
         return self._answered(*self._alone(chosen, self.cutter.gives(chosen)))
 
     def tried(
-        self, chosen: Collection[int], configuration: Configuration, tapped: bool
+        self, chosen: Collection[int], configuration: Configuration, outputs: list[str]
     ) -> tuple[Case, Run]:
-        """Their case, and a run of it made meanwhile. Unless `tapped`, only ends are outputs."""
-        outputs = self.cutter.gives(chosen) if tapped else self.cutter.ends(chosen)
+        """Their case with these outputs, and a run of it made meanwhile."""
         reference, workload = self._alone(chosen, outputs)
         job = reference.executor.start(reference.attempt, configuration, workload)
         try:

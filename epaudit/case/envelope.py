@@ -47,6 +47,7 @@ class DrawnEnvelope:
         self.approximates = not model or not self.operators.isdisjoint(operators.APPROXIMATED)
         self.choices: Mapping[str, Choice] = choices(model) if model else {}
         self._drawn: dict[tuple[Call, Rounding, Step], Draw | None] = {}
+        self._moved: dict[tuple[Call, Rounding, Step], tuple[Path, float]] = {}  # with its seconds
         self._rounded = RoundedGraph(reference, off_grid)
         self._bases: dict[Call, Path] = {}
         self.answers: Mapping[Call, Path] = {}  # the reference's, where a case has them
@@ -109,6 +110,13 @@ class DrawnEnvelope:
                     self.problem = f"the rounded graph does not run: {error}"
             return self._drawn.get(key)
 
+    def glance(self, call: Call, rounding: Rounding) -> Path | None:
+        """None where the whole draw costs no more."""
+        with self._turn(key := (call, rounding, Step(0))), suppress(RunFailed):
+            if self._draws and not (self.problem or self.reference.is_small or key in self._drawn):
+                return self._first_run(*key)[0]
+        return None
+
     def prepare(self, rounding: Rounding) -> None:
         """Write the graph that rounds. At fp32, a few values mostly pass without a draw."""
         if not self.problem and (rounding != "fp32" or self._answer_bytes > _LIGHT_ANSWER):
@@ -124,7 +132,9 @@ class DrawnEnvelope:
         for draw in filter(None, self._drawn.values()):
             draw.base.unlink(missing_ok=True)
             draw.moved.unlink(missing_ok=True)
-        self._drawn, self._bases = {}, {}
+        for moved, _ in self._moved.values():
+            moved.unlink(missing_ok=True)
+        self._drawn, self._moved, self._bases = {}, {}, {}
 
     def _turn(self, key: object) -> threading.RLock:
         """With one lane, all take turns. Else only those who ask for the same."""
@@ -132,17 +142,14 @@ class DrawnEnvelope:
             return self._turns[key if self.lanes > 1 else None]
 
     def _draw(self, call: Call, rounding: Rounding, step: Step) -> Draw | None:
-        started = time.monotonic()
         try:
-            (moved,) = self._rounded.run(call, rounding, [step], self.lanes)
+            moved, seconds = self._first_run(call, rounding, step)
         except RunFailed as error:
             if error.failure.symptom != "error":
                 raise
             self._base(call, rounding)  # which must run
             return None  # a rounded value was an index or a size
-        is_slow = time.monotonic() - started > (
-            SLOW_SECONDS if self.reference.is_small else _QUICK_SECONDS
-        )
+        is_slow = seconds > (SLOW_SECONDS if self.reference.is_small else _QUICK_SECONDS)
         answer = None if self.choices else self.answers.get(call)
         if answer and is_slow and not any(unsteady(answer, moved)):  # so both have repeated
             return Draw(answer, moved)
@@ -160,6 +167,13 @@ class DrawnEnvelope:
             if any(ordered[name] is not got[name] for name in got):
                 draw = Draw(draw.base, self.reference.executor.save(ordered | scores))
         return Draw(draw.base, draw.moved, frozenset(varying)) if varying else draw
+
+    def _first_run(self, call: Call, rounding: Rounding, step: Step) -> tuple[Path, float]:
+        if (key := (call, rounding, step)) not in self._moved:
+            started = time.monotonic()
+            (moved,) = self._rounded.run(call, rounding, [step], self.lanes)
+            self._moved[key] = moved, time.monotonic() - started
+        return self._moved[key]
 
     def _base(self, call: Call, rounding: Rounding) -> Path:
         """The same graph with no rounding. The reference's answer will not always do: the added

@@ -1,5 +1,6 @@
 """The commands. Each gives its exit code, and imports the library only once it is to run."""
 
+import importlib
 import os
 from collections.abc import Callable
 from functools import partial
@@ -45,13 +46,16 @@ def _arguments() -> list[str]:
 
 
 def _audit_all(name: Any, files: list[str], keywords: Keywords, *more: Any, **model: Any) -> int:
-    """With a worker for the reference, and one for the first target that is likely to need it."""
-    from epaudit.runtime.launching import started_early
+    """The reference's worker and a target's start while the library loads, one after the other."""
+    from epaudit.runtime.launching import early_workers
 
     default = keywords.get("env", "")
     first = min(keywords.get("targets", ()), key=lambda spec: spec.startswith("cpu"), default="")
-    envs = [default, first.partition("@")[2] or default]
-    with started_early(envs * ("cluster" not in keywords)):
+    with early_workers() as start:
+        if "cluster" not in keywords:
+            start(default, True)
+            importlib.import_module("epaudit.runtime.executor")  # as long as that one takes
+            start(first.partition("@")[2] or default, False)
         from epaudit.cli.batches import audit_all
 
         return audit_all(name, files, keywords, _arguments(), *more, **model)

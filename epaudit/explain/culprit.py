@@ -3,9 +3,8 @@
 Tapping the tensors instead would block the very fusions that are often at fault.
 """
 
-import math
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Sequence, Set
+from collections.abc import Collection, Sequence, Set
 from contextlib import suppress
 
 from msgspec import Struct
@@ -13,20 +12,18 @@ from msgspec import Struct
 from epaudit import progress
 from epaudit.case.branches import along_branches
 from epaudit.case.cuts import FEW, Cuts
-from epaudit.case.envelope import DrawnEnvelope
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import RunFailed
 from epaudit.explain.experiments import minimise
+from epaudit.explain.guessing import guesses, half
 from epaudit.explain.triggers import Shown
 from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.model.proto import NodeProto
 from epaudit.records import Culprit, CulpritNode, LayerCost
 from epaudit.runtime.workspace import OutOfTime
-from epaudit.verdict.margins import HOPELESS_EXCESS
 
 _DRAWN_NODES = 40
-_GUESSED_TO = 24  # nodes
 _TO_GUESS = 0.4  # of the time that is left
 
 
@@ -140,28 +137,15 @@ class _Search:
         return False
 
     def _guess(self, nodes: list[int]) -> list[int]:
-        """Where a gross fault seems to be, found without the rounded runs that make probes slow."""
-        worst, executor, guess = self.fault.worst, self.whole.case.executor, []
-        if not (worst and worst.relative_error and (worst.excess or 0) > HOPELESS_EXCESS):
-            return []
-        halfway = worst.relative_error / math.sqrt(worst.excess or 1)  # from rounding to the fault
-
-        def is_far(chosen: Sequence[int]) -> bool:
-            with suppress(RunFailed):
-                case, run = self.cuts.tried(chosen, self.configuration, tapped=False)
-                case = replace(case, envelope=DrawnEnvelope(case.reference, draws=False))
-                errors = (o.relative_error for o in case.judge(run).outputs)
-                return any(error is None or error > halfway for error in errors)
-            return False
-
+        executor, guess = self.whole.case.executor, []
         with suppress(OutOfTime), executor.within(_TO_GUESS * executor.seconds_left):
-            while len(nodes) > _GUESSED_TO and (nodes := _half(nodes, is_far)):
-                self._count(len(guess := nodes))
+            for guess in guesses(self.cuts, self.configuration, nodes, self.fault.worst):
+                self._count(len(guess))
         return guess
 
     def _shrink(self, nodes: list[int]) -> list[int]:
         # Halves first: each success halves the cost of all later probes.
-        while len(nodes) > 4 and (smaller := _half(nodes, self._fails)):
+        while len(nodes) > 4 and (smaller := half(nodes, self._fails)):
             nodes = smaller
         lengths = range(1, len(nodes))
         nodes = nodes[: 1 + bisect_left(lengths, True, key=lambda n: self._fails(nodes[:n]))]
@@ -182,11 +166,13 @@ class _Search:
         progress.count(f"{left:,} nodes left", halvings - left.bit_length() + 1, halvings)
 
     def _probe(self, chosen: Sequence[int]) -> bool:
+        cutter = self.cuts.cutter
+        outputs = cutter.gives(chosen) if self._tapped else cutter.ends(chosen)
         try:
-            case, run = self.cuts.tried(chosen, self.configuration, self._tapped)
+            case, run = self.cuts.tried(chosen, self.configuration, outputs)
         except RunFailed:
             return False  # the reference cannot run this cut, so it says nothing
-        seen, cutter = case.judge(run), self.cuts.cutter
+        seen = case.judge(run)
         if seen.against(self.fault) != "same" or (
             self._must_matter and not self.cuts.spoils(chosen, seen, self.fault.verdict)
         ):
@@ -195,12 +181,6 @@ class _Search:
         if self.best is None or len(nodes) <= len(self.best.nodes):
             self.best = Located(replace(self.whole, case=case, fault=seen), nodes)
         return True
-
-
-def _half(nodes: list[int], holds: Callable[[list[int]], bool]) -> list[int]:
-    """The first, the last or the middle half, whichever `holds` first; or else no nodes."""
-    half, quarter = -(-len(nodes) // 2), len(nodes) // 4
-    return next(filter(holds, (nodes[:half], nodes[-half:], nodes[quarter : quarter + half])), [])
 
 
 def wrong_twins(shown: Shown, located: Located) -> list[NodeProto]:

@@ -60,6 +60,9 @@ class LoopEnvelope(DrawnEnvelope):
             for part in self._parts[0].values():
                 part.written(rounding, Step(0))
 
+    def glance(self, call: Call, rounding: Rounding) -> None:
+        """Its draws have no repeats to save."""
+
     def _draw(self, call: Call, rounding: Rounding, step: Step) -> Draw | None:
         if call not in self._bases:
             self._bases[call] = self._looped("fp32", UNROUNDED)(call.sample)

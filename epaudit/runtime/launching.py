@@ -1,7 +1,7 @@
 """How a worker is started; and those that start while the command line is still loading numpy."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -31,24 +31,28 @@ def invocation(configuration: Configuration, script: Path, temporary: Path) -> I
     merged |= dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(temporary))
     merged.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads slow the start
     variables = {key: value for key, value in merged.items() if value is not None}
-    return [str(environment.python), str(script)], variables
+    role = ["reference"] * (script == WORKER and configuration.is_reference)
+    return [str(environment.python), str(script), *role], variables
 
 
 @contextmanager
-def started_early(envs: Iterable[str]) -> Iterator[None]:
-    """A worker for each of these that needs no installing. The next workspace takes them over."""
-    with suppress(EpauditError, OSError):  # the audit will say what is wrong
-        _scratch.append(scratch := Scratch())
-        here = (env for env in envs if not env or (Path(env).exists() and ".whl" not in env))
-        for number, env in enumerate(here):
-            how = invocation(Configuration(Path(), find_environment(env)), WORKER, scratch.folder)
-            _early.append((how, Process(*how, scratch.folder / f"early{number}.log", True)))
+def early_workers() -> Iterator[Callable[[str, bool], None]]:
+    """Gives what starts one. The next workspace takes them over."""
     try:
-        yield
+        yield _start_early
     finally:
         end_early_processes()
         while _scratch:
             _scratch.pop().remove()
+
+
+def _start_early(env: str, is_reference: bool) -> None:
+    with suppress(EpauditError, OSError):  # the audit will say what is wrong
+        if not env or (Path(env).exists() and ".whl" not in env):  # it needs no installing
+            _scratch[:] = _scratch or [Scratch()]
+            whose = Configuration(Path(), find_environment(env), is_reference=is_reference)
+            how = invocation(whose, WORKER, folder := _scratch[0].folder)
+            _early.append((how, Process(*how, folder / f"early{len(_early)}.log", True)))
 
 
 def new_scratch() -> Scratch:

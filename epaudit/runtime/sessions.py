@@ -46,7 +46,8 @@ def open_session(worker: Worker, configuration: Configuration, profiled: tuple[C
     worker.opened = None
     worker.process.mark_log()
     try:
-        worker.ask("preload", "start", libraries=provider.libraries)
+        if provider.libraries:
+            worker.ask("preload", "start", libraries=provider.libraries)
         asked = settings | {"session": session}
         reply = worker.ask(
             "open", "open", model=configuration.model, settings=asked, lists_nodes=listed

@@ -56,3 +56,6 @@ class Envelope(Protocol):
 
     def draw(self, call: Call, rounding: Rounding, step: Step) -> Draw | None:
         """None where the rounded graph does not run."""
+
+    def glance(self, call: Call, rounding: Rounding) -> Path | None:
+        """The first draw's outputs, before its repeats. They can show a fault, but excuse none."""

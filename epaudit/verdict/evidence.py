@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 from epaudit.core.run import Call
+from epaudit.core.stored import read_values
 from epaudit.model.rounding import APPROXIMATION, Step
 from epaudit.model.values import FP16_TINY, SMALLEST_NORMAL, Array, name_of
 from epaudit.records import Rounding
@@ -13,7 +14,7 @@ from epaudit.verdict.draws import Envelope
 from epaudit.verdict.excess import Excess, Floor, Moved, continuous_excess, discrete_excess
 from epaudit.verdict.integers import NearTies
 from epaudit.verdict.parts import Local, Parts, distance
-from epaudit.verdict.spread import Flat, Spread
+from epaudit.verdict.spread import Flat, Spread, flatten, measure
 
 
 class Evidence:
@@ -44,7 +45,9 @@ class Evidence:
         error = self.error
         if not error.comparable or error.nonfinite:
             self._see_if_it_breaks(call)
-        elif error.differing and not (error.continuous and self._within_floors(settled, quick)):
+        elif error.differing and not (
+            error.continuous and (self._within_floors(settled, quick) or self._is_gross(call))
+        ):
             self._draw(call, settled if settles else margins.THRESHOLD)
 
     def _schedule(self) -> list[Step]:
@@ -74,6 +77,21 @@ class Evidence:
         is_fine = floor.relative <= 2.0 ** -margins.BITS["fp32"].other
         trusted = quick or (is_fine and not parts.loses(errors))
         return self.local.ratio <= settled and (trusted or parts.keeps(errors, settled))
+
+    def _is_gross(self, call: Call) -> bool:
+        """Whether one rounded run is so much nearer than the target that no other could matter."""
+        least = margins.HOPELESS_EXCESS * 2.0 ** -margins.BITS[self.rounding].contraction
+        if (self.error.relative or 0) < least or self.envelope.jumps:
+            return False
+        moved = self.envelope.glance(call, self.rounding)
+        if (value := read_values(moved, {self.name}).get(self.name) if moved else None) is None:
+            return False
+        spread = measure(self.expected, flatten(value))
+        self.whole = continuous_excess(self.error, [Moved(spread, 1)], self._floor())
+        if not spread.comparable or spread.nonfinite or not self._hopeless():
+            return False
+        self.basis, self.local = "envelope", Local(0)
+        return True
 
     def _draw(self, call: Call, settled: float) -> None:
         error, expected, got, floor = self.error, self.expected.array, self.got.array, self._floor()

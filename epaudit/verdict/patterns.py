@@ -176,7 +176,7 @@ def _rows(a: Array, b: Array, wrong: Array, tolerance: float) -> list[Pattern]:
     # A column of small values, such as class ids, cannot be held to the tolerance of the largest.
     reach = np.minimum(tolerance, 0.02 * np.abs(first).max((0, 1))) + 1e-3 * first.std((0, 1))
     before = np.abs(second - first) > reach
-    after, moved = before.copy(), 0
+    after, moved, unmatched = before.copy(), 0, 0
     for item, (ours, theirs) in enumerate(zip(first, second, strict=True)):
         free = np.ones(rows, bool)
         free[before[item].sum(1) * 2 < columns] = False  # these match where they are
@@ -185,8 +185,10 @@ def _rows(a: Array, b: Array, wrong: Array, tolerance: float) -> list[Pattern]:
             if misses[match := int(misses.argmin())] * 2 < columns:
                 free[match], moved = False, moved + 1
                 after[item, row] = np.abs(theirs[match] - ours[row]) > reach
+            elif (unmatched := unmatched + 1) * 5 > len(first) * rows:
+                return []
     matched = after.sum(2) * 2 < columns
-    if moved < 2 or matched.mean() < 0.8 or not wrong.any():
+    if moved < 2 or not wrong.any():
         return []
     words = f"{moved} of {matched.size} rows are in another order"
     left = _along((after & matched[..., None]).reshape(-1, columns), 1)
