@@ -12,9 +12,9 @@ import epaudit
 from epaudit.case.cuts import FEW
 from epaudit.core.stored import read_values
 from epaudit.demo import variance
-from epaudit.explain.evaluator import Evaluator
 from epaudit.model.rounding import rounded
 from epaudit.model.values import dtype_of
+from epaudit.runtime.evaluator import Evaluator
 from epaudit.worker import wire
 
 

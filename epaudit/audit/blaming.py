@@ -18,7 +18,6 @@ from epaudit.conversion import findings
 from epaudit.conversion.survey import Survey
 from epaudit.core.run import Call, RunFailed
 from epaudit.deep.search import ordinary_attempts
-from epaudit.explain.arbiter import Arbiter
 from epaudit.explain.experiments import Cure
 from epaudit.explain.faults import Faults, Lead
 from epaudit.explain.investigation import OUT_OF_TIME, Explanation, triggered
@@ -59,7 +58,7 @@ def _of_providers(
     if converted.failure:
         missed = ["what --deep adds"] * bool(options.deep)
         return list(checks), Search(missed=missed)
-    own, arbiter = alone(case, converted.run), Arbiter(case.executor)
+    own = alone(case, converted.run)
     news = {check.target.label for check in checks if is_news(check)}
     inner = [
         replace(check, judgement=own.judge(check.judgement.run, partial=check.target.given))
@@ -74,7 +73,7 @@ def _of_providers(
             inner[position] = replace(
                 check, judgement=Judgement(check.judgement.run, converted.scores)
             )
-    inner, search = searched(own, inner, options, arbiter)
+    inner, search = searched(own, inner, options)
     with case.executor.within(options.explain_budget):
         for position, check in enumerate(inner):
             if (
@@ -88,7 +87,6 @@ def _of_providers(
             own,
             inner,
             options,
-            arbiter,
             lambda c: c.target.label in news and (c.verdict.fault or bool(c.leads)),
         )
     return [

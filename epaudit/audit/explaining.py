@@ -7,7 +7,6 @@ from epaudit import progress
 from epaudit.audit.checking import Check
 from epaudit.case.case import Case
 from epaudit.deep.nodes import check_nodes
-from epaudit.explain.arbiter import Arbiter
 from epaudit.explain.elsewhere import cause_elsewhere
 from epaudit.explain.faults import Lead, cured, find_faults
 from epaudit.explain.tf32 import harmless_tf32
@@ -25,7 +24,6 @@ def explained(
     case: Case,
     checks: Sequence[Check],
     options: Options,
-    arbiter: Arbiter,
     is_news: Callable[[Check], bool] = lambda check: True,
 ) -> list[Check]:
     """`is_news` leaves out the faults that were explained before."""
@@ -38,12 +36,12 @@ def explained(
         if (check.verdict.needs_explaining or check.leads) and is_news(check)
     ]
     if any(check.verdict.fault for check in pending):
-        arbiter.start()
+        executor.evaluator()
     with executor.within(options.explain_budget):
         for check in checks:
             if pending and check is pending[0]:
                 with executor.within(executor.seconds_left / len(pending)):
-                    check = _with_faults(case, pending.pop(0), arbiter)
+                    check = _with_faults(case, pending.pop(0))
             elif (
                 check.verdict is Verdict.NOISE
                 and can_run(check)
@@ -78,14 +76,14 @@ def with_nodes(case: Case, check: Check, every: bool) -> Check:
     return check
 
 
-def _with_faults(case: Case, check: Check, arbiter: Arbiter) -> Check:
+def _with_faults(case: Case, check: Check) -> Check:
     """An unstable result is first settled: is the provider right at every node?"""
     if check.target.given:
         worst = check.judgement.worst
         with suppress(OutOfTime):
             if check.verdict.fault and worst and worst.basis != "limit":
                 progress.say("explaining the outputs that you gave")
-                return replace(check, cause=cause_elsewhere(case, check.judgement, arbiter))
+                return replace(check, cause=cause_elsewhere(case, check.judgement))
         return check
     if check.judgement.verdict is Verdict.UNSTABLE and not check.nodes:
         with case.executor.within(_TO_SETTLE * case.executor.seconds_left):
@@ -93,19 +91,19 @@ def _with_faults(case: Case, check: Check, arbiter: Arbiter) -> Check:
     with progress.task(check.target.label):
         progress.say(f"explaining {check.target.label}")
         if check.judgement.verdict.needs_explaining or (check.nodes and check.nodes.wrong):
-            check = replace(check, faults=find_faults(case, _suspect(check), check.nodes, arbiter))
-        ordinary = [_followed(case, lead, arbiter) for lead in check.leads if not lead.extreme]
+            check = replace(check, faults=find_faults(case, _suspect(check), check.nodes))
+        ordinary = [_followed(case, lead) for lead in check.leads if not lead.extreme]
         with case.executor.within(min(_FOR_EXTREMES, case.executor.seconds_left)):
-            extreme = [_followed(case, lead, arbiter) for lead in check.leads if lead.extreme]
+            extreme = [_followed(case, lead) for lead in check.leads if lead.extreme]
         progress.end(check.verdict)
     return replace(check, leads=(*ordinary, *extreme))
 
 
-def _followed(case: Case, lead: Lead, arbiter: Arbiter) -> Lead:
+def _followed(case: Case, lead: Lead) -> Lead:
     """Its remedy must leave the audit's own workload clean too."""
     if lead.faults:
         return lead
-    faults, remedy = find_faults(lead.case, lead.judgement, None, arbiter), None
+    faults, remedy = find_faults(lead.case, lead.judgement, None), None
     with suppress(OutOfTime):
         if faults.remedy and cured(case, faults.remedy.run.configuration):
             remedy = faults.remedy

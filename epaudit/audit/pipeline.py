@@ -20,7 +20,6 @@ from epaudit.audit.targets import Target, plan_targets
 from epaudit.case.case import Case
 from epaudit.case.sampling import sample_case
 from epaudit.core.run import RunFailed
-from epaudit.explain.arbiter import Arbiter
 from epaudit.frozen import replace
 from epaudit.model.load import Model
 from epaudit.options import Options
@@ -93,8 +92,8 @@ class Pipeline:
             from epaudit.audit.blaming import blamed
 
             return blamed(cuts or case, checks, self.options, is_news)
-        checks, search = searched(case, checks, self.options, arbiter := Arbiter(case.executor))
-        return explained(cuts or case, checks, self.options, arbiter, is_news), search
+        checks, search = searched(case, checks, self.options)
+        return explained(cuts or case, checks, self.options, is_news), search
 
     def finished(
         self,

@@ -11,7 +11,6 @@ from epaudit.case.case import Case
 from epaudit.core.run import Run, Workload
 from epaudit.deep.edges import edge_attempts
 from epaudit.deep.search import Attempt, extreme_attempts, ordinary_attempts
-from epaudit.explain.arbiter import Arbiter
 from epaudit.explain.faults import Faults, Lead
 from epaudit.explain.investigation import Explanation
 from epaudit.explain.opinions import Doubt, questioned
@@ -34,14 +33,12 @@ class Search:
     warnings: list[str] = field(default_factory=list)
 
 
-def searched(
-    case: Case, checks: Sequence[Check], options: Options, arbiter: Arbiter
-) -> tuple[list[Check], Search]:
+def searched(case: Case, checks: Sequence[Check], options: Options) -> tuple[list[Check], Search]:
     """The checks with what was found. Without --deep, as they are."""
     if not options.deep:
         return list(checks), Search()
     with case.executor.within(options.deep_budget):
-        return _Searching(case, checks).run(arbiter)
+        return _Searching(case, checks).run()
 
 
 class _Searching:
@@ -51,9 +48,9 @@ class _Searching:
         self.executor, self.known = case.executor, case
         self.unfinished: list[str] = []
 
-    def run(self, arbiter: Arbiter) -> tuple[list[Check], Search]:
+    def run(self) -> tuple[list[Check], Search]:
         case, executor, varier = self.case, self.executor, self.case.varier
-        arbiter.start()
+        executor.evaluator()
         with executor.within(_FOR_NODES * executor.seconds_left):
             for before, position in enumerate(self.ran):
                 with executor.within(executor.seconds_left / (len(self.ran) - before)):
@@ -64,7 +61,7 @@ class _Searching:
             self._try(ordinary_attempts(case, varier), extreme=False)
         progress.say("questioning the reference")
         with self._part("the reference", _FOR_OPINIONS):
-            for found in questioned(self.known.on(self.known.expected.workload.calls), arbiter):
+            for found in questioned(self.known.on(self.known.expected.workload.calls)):
                 self._share(found)
         with self._part("extreme inputs", 1):
             self._try(extreme_attempts(case, varier), extreme=True)

@@ -114,6 +114,7 @@ class DrawnEnvelope:
         """None where the whole draw costs no more."""
         with self._turn(key := (call, rounding, Step(0))), suppress(RunFailed):
             if self._draws and not (self.problem or self.reference.is_small or key in self._drawn):
+                self.reference.executor.evaluator()  # for the ruling that is now likely
                 return self._first_run(*key)[0]
         return None
 

@@ -12,7 +12,6 @@ from epaudit.frozen import replace
 from epaudit.model.weights import weight_bytes
 from epaudit.records import Side, Verdict
 from epaudit.runtime.executor import Executor
-from epaudit.runtime.process import Process
 
 _SECONDS = 30
 _MAX_WEIGHT_BYTES = 256 << 20
@@ -29,59 +28,45 @@ class Ruling(Struct, frozen=True):
 NO_RULING = Ruling()
 
 
-class Arbiter:
-    """Its process starts when it is first needed."""
+def rule(shown: Shown, partial: bool = False) -> Ruling:
+    """On the worst call of a fault. With `partial`, that may lack some outputs."""
+    case, fault, executor = shown.case, shown.fault, shown.case.executor
+    if fault.symptom in ("crash", "hang"):
+        return Ruling("target", f"a {fault.symptom} is never right")
+    if fault.verdict is Verdict.UNSTABLE or case.reference.proto is None:
+        return NO_RULING
+    if weight_bytes(case.reference.proto) > _MAX_WEIGHT_BYTES:
+        return Ruling(words="the culprit is too large for onnx.reference")
+    values, call = (
+        executor.store.new_path(".values"),
+        fault.run.workload.calls[fault.worst_call],
+    )
+    model = case.reference.configuration.model
+    request = {"do": "run", "model": model, "inputs": call.inputs, "output": values}
+    try:
+        executor.ask(executor.evaluator(), request, "run", _SECONDS)
+    except RunFailed as error:
+        return Ruling(words=f"onnx.reference cannot run the culprit ({shorten(str(error), 200)})")
+    once = Workload((call,))
+    specified = replace(case, expected=Run(case.expected.configuration, once, (values,)))
 
-    def __init__(self, executor: Executor) -> None:
-        self.executor = executor
-        self._process: Process | None = None
+    def agrees(run: Run, got: Path | None) -> bool:
+        one = Run(run.configuration, once, (got,) if got else ())
+        return bool(got) and specified.judge(one, partial=partial).verdict.clean
 
-    def start(self) -> Process:
-        """Call this early, so that onnx loads while other work goes on."""
-        if not (self._process and self._process.alive):
-            self._process = self.executor.launch_module("epaudit.explain.evaluator")
-        return self._process
+    reference = agrees(case.expected, case.expected.by_sample[call.sample])
+    if reference == agrees(fault.run, fault.got):
+        return Ruling(words=f"onnx.reference agrees with {'both' if reference else 'neither'}")
+    if reference:
+        return Ruling("target", "onnx.reference agrees with the reference", values)
+    return Ruling("reference", "onnx.reference agrees with the target", values)
 
-    def rule(self, shown: Shown, partial: bool = False) -> Ruling:
-        """On the worst call of a fault. With `partial`, that may lack some outputs."""
-        case, fault = shown.case, shown.fault
-        if fault.symptom in ("crash", "hang"):
-            return Ruling("target", f"a {fault.symptom} is never right")
-        if fault.verdict is Verdict.UNSTABLE or case.reference.proto is None:
-            return NO_RULING
-        if weight_bytes(case.reference.proto) > _MAX_WEIGHT_BYTES:
-            return Ruling(words="the culprit is too large for onnx.reference")
-        values, call = (
-            self.executor.store.new_path(".values"),
-            fault.run.workload.calls[fault.worst_call],
-        )
-        model = case.reference.configuration.model
-        request = {"do": "run", "model": model, "inputs": call.inputs, "output": values}
-        try:
-            self.executor.ask(self.start(), request, "run", _SECONDS)
-        except RunFailed as error:
-            return Ruling(
-                words=f"onnx.reference cannot run the culprit ({shorten(str(error), 200)})"
-            )
-        once = Workload((call,))
-        by_the_book = replace(case, expected=Run(case.expected.configuration, once, (values,)))
 
-        def agrees(run: Run, got: Path | None) -> bool:
-            one = Run(run.configuration, once, (got,) if got else ())
-            return bool(got) and by_the_book.judge(one, partial=partial).verdict.clean
-
-        reference = agrees(case.expected, case.expected.by_sample[call.sample])
-        if reference == agrees(fault.run, fault.got):
-            return Ruling(words=f"onnx.reference agrees with {'both' if reference else 'neither'}")
-        if reference:
-            return Ruling("target", "onnx.reference agrees with the reference", values)
-        return Ruling("reference", "onnx.reference agrees with the target", values)
-
-    def of_nodes(self, nodes: Path, values: Path) -> Path | None:
-        """The outputs of a model's nodes, each worked out alone from `values`."""
-        output = self.executor.store.new_path(".values")
-        request = {"do": "nodes", "model": nodes, "values": values, "output": output}
-        with suppress(RunFailed):
-            self.executor.ask(self.start(), request, "run", _SECONDS)
-            return output
-        return None
+def by_the_book(executor: Executor, nodes: Path, values: Path) -> Path | None:
+    """The outputs of a model's nodes, each worked out alone from `values`."""
+    output = executor.store.new_path(".values")
+    request = {"do": "nodes", "model": nodes, "values": values, "output": output}
+    with suppress(RunFailed):
+        executor.ask(executor.evaluator(), request, "run", _SECONDS)
+        return output
+    return None

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from epaudit.case.case import Case
 from epaudit.core.run import RunFailed
-from epaudit.explain.arbiter import Arbiter
+from epaudit.explain import arbiter
 from epaudit.explain.ranges import first_overflow
 from epaudit.explain.triggers import Shown
 from epaudit.frozen import replace
@@ -14,7 +14,7 @@ from epaudit.verdict.judge import Judgement
 _COARSER: dict[Precision, tuple[Precision, ...]] = {"fp32": ("tf32", "fp16"), "tf32": ("fp16",)}
 
 
-def cause_elsewhere(case: Case, fault: Judgement, arbiter: Arbiter) -> Cause:
+def cause_elsewhere(case: Case, fault: Judgement) -> Cause:
     """Its kind is `outside` only when fp16 is not the reason, and the reference is shown right."""
     run = fault.run
     for precision in _COARSER.get(run.configuration.precision, ()):

@@ -9,7 +9,6 @@ from epaudit.case.case import Case
 from epaudit.core.configuration import DIMENSIONS, Configuration
 from epaudit.core.run import RunFailed
 from epaudit.deep.findings import NodeCheck, WrongNodes
-from epaudit.explain.arbiter import Arbiter
 from epaudit.explain.culprit import Located
 from epaudit.explain.investigation import (
     OUT_OF_TIME,
@@ -48,18 +47,16 @@ class Lead(Struct, frozen=True):
     faults: Faults | None = None
 
 
-def find_faults(
-    case: Case, judgement: Judgement, nodes: NodeCheck | None, arbiter: Arbiter
-) -> Faults:
+def find_faults(case: Case, judgement: Judgement, nodes: NodeCheck | None) -> Faults:
     """Those in the outputs, and then the wrong `nodes`; whatever is known when the budget ends."""
     faults = Faults()
     case = replace(case, workload=judgement.run.workload)  # a remedy must meet every call
     wrong = nodes.wrong if nodes else ()
     if judgement.verdict.fault:
-        faults = _last(faults, _search(case, judgement, arbiter))
+        faults = _last(faults, _search(case, judgement))
     elif not wrong:
         faults = _last(faults, _unstable(case, judgement, nodes))
-    faults = _last(faults, _among_nodes(faults, case, judgement, wrong, arbiter))
+    faults = _last(faults, _among_nodes(faults, case, judgement, wrong))
     stopped = (each.stopped for each in faults.found if each.stopped)
     return replace(faults, notes=tuple(dict.fromkeys([*faults.notes, *stopped])))
 
@@ -78,11 +75,11 @@ def _unstable(case: Case, judgement: Judgement, nodes: NodeCheck | None) -> Iter
     yield _with_remedy(faults, case, judgement, bluntly=True)
 
 
-def _search(case: Case, current: Judgement, arbiter: Arbiter) -> Iterator[Faults]:
+def _search(case: Case, current: Judgement) -> Iterator[Faults]:
     """Each fault is set aside once it is known: by a cure of its own, or else by cutting it out."""
     faults, cut_out = Faults(), frozenset[str]()
     for _ in range(_MOST_FAULTS):
-        if (latest := _next_fault(case, current, cut_out, faults, arbiter)) is None:
+        if (latest := _next_fault(case, current, cut_out, faults)) is None:
             break
         yield (faults := replace(faults, found=_added(faults.found, latest)))
         if latest.shown.trigger:  # which the remedy must meet too
@@ -112,7 +109,7 @@ def _search(case: Case, current: Judgement, arbiter: Arbiter) -> Iterator[Faults
 
 
 def _among_nodes(
-    faults: Faults, case: Case, judgement: Judgement, wrong: Sequence[WrongNodes], arbiter: Arbiter
+    faults: Faults, case: Case, judgement: Judgement, wrong: Sequence[WrongNodes]
 ) -> Iterator[Faults]:
     """Adds the wrong nodes that no known fault accounts for. The remedy must cure them too."""
     if not wrong:
@@ -134,7 +131,7 @@ def _among_nodes(
         shown = new.pop(0).shown
         cures = (f.cure.configuration for f in found if f.cure and f.cure.specific)
         if not any(cure and shown.case.check(cure).verdict.clean for cure in cures):
-            found.append(latest := investigate(shown.case, shown.fault, arbiter))
+            found.append(latest := investigate(shown.case, shown.fault))
             if cure := latest.cure and latest.cure.configuration:
                 settings = combined(settings, shown.fault.run.configuration, cure)
     yield Faults(tuple(found), None, faults.notes)
@@ -147,10 +144,10 @@ def _is_sharp(located: Located) -> bool:
 
 
 def _next_fault(
-    case: Case, current: Judgement, cut_out: frozenset[str], faults: Faults, arbiter: Arbiter
+    case: Case, current: Judgement, cut_out: frozenset[str], faults: Faults
 ) -> Explanation | None:
     if not cut_out:
-        return investigate(case, current, arbiter)
+        return investigate(case, current)
     last = faults.found[-1].shown
     wrong = {sample for sample, score in current.by_sample.items() if score.verdict.fault}
     others = [
@@ -158,7 +155,7 @@ def _next_fault(
     ]
     for shown in (last, *(Shown(case.on([call]), current) for call in others[:_OTHER_SAMPLES])):
         with suppress(RunFailed):
-            if found := investigate_another(replace(shown, fault=current), cut_out, arbiter):
+            if found := investigate_another(replace(shown, fault=current), cut_out):
                 return found
     return None
 

@@ -9,7 +9,8 @@ from epaudit import progress
 from epaudit.case.case import Case
 from epaudit.core.run import Call, RunFailed
 from epaudit.deep.findings import NodeCheck, WrongNodes
-from epaudit.explain.arbiter import NO_RULING, Arbiter, Ruling
+from epaudit.explain import arbiter
+from epaudit.explain.arbiter import NO_RULING, Ruling
 from epaudit.explain.causes import find_cause
 from epaudit.explain.culprit import Located, locate, wrong_twins
 from epaudit.explain.experiments import Cure, Experiments
@@ -51,9 +52,9 @@ class Explanation(Struct, frozen=True):
 Step = Callable[[Explanation], Explanation]
 
 
-def investigate(case: Case, fault: Judgement, arbiter: Arbiter) -> Explanation:
+def investigate(case: Case, fault: Judgement) -> Explanation:
     """The fault that makes a judgement bad."""
-    steps = (_with_cause, _with_culprit, _made_specific, lambda e: _ruled(e, arbiter))
+    steps = (_with_cause, _with_culprit, _made_specific, _ruled)
     return _through(triggered(case, fault), steps)
 
 
@@ -121,12 +122,12 @@ def unexplained(wrong: WrongNodes) -> Explanation:
     return Explanation(shown, located=Located(shown, wrong.nodes, minimal=not wrong.nodes[1:]))
 
 
-def investigate_another(shown: Shown, known: Set[str], arbiter: Arbiter) -> Explanation | None:
+def investigate_another(shown: Shown, known: Set[str]) -> Explanation | None:
     """A fault outside the nodes that make the `known` values. Its cause is sought on its cut."""
     progress.say("  looking for another fault")
     if (located := locate(shown, known)) is None:
         return None
-    steps = (_with_cause, _made_specific, lambda e: _ruled(e, arbiter))
+    steps = (_with_cause, _made_specific, _ruled)
     return _through(Explanation(shown, located=located), steps)
 
 
@@ -203,7 +204,7 @@ def _made_specific(known: Explanation) -> Explanation:
     return replace(known, cure=better or cure, blunter=cure)
 
 
-def _ruled(known: Explanation, arbiter: Arbiter) -> Explanation:
+def _ruled(known: Explanation) -> Explanation:
     ruling, cure = arbiter.rule(known.smallest), known.cure
     # What made the target agree with a wrong reference is no cure. An overflow that the CPU
     # provider hides is the model's own, whatever the specification says of it.

@@ -18,7 +18,8 @@ from epaudit.core.providers import CPU
 from epaudit.core.run import Call, Run, RunFailed, Workload
 from epaudit.core.stored import read_values
 from epaudit.errors import EpauditError
-from epaudit.explain.arbiter import Arbiter, Ruling
+from epaudit.explain import arbiter
+from epaudit.explain.arbiter import Ruling
 from epaudit.explain.culprit import Located
 from epaudit.explain.experiments import Cure
 from epaudit.explain.investigation import Explanation, traced, with_trigger
@@ -42,19 +43,19 @@ class Doubt(Struct, frozen=True):
     words: str
 
 
-def questioned(case: Case, arbiter: Arbiter) -> Iterator[Explanation | Doubt]:
+def questioned(case: Case) -> Iterator[Explanation | Doubt]:
     """Each explanation's ruling has the right values of its culprit."""
     if case.reference.proto is None:
         return
     known: frozenset[str] = frozenset()
-    for found in _by_another_release(case, arbiter):
+    for found in _by_another_release(case):
         known = found.located.values if isinstance(found, Explanation) and found.located else known
         yield found
     with suppress(RunFailed):
-        yield from _Specification(case, arbiter, known).convictions()
+        yield from _Specification(case, known).convictions()
 
 
-def _by_another_release(case: Case, arbiter: Arbiter) -> Iterator[Explanation | Doubt]:
+def _by_another_release(case: Case) -> Iterator[Explanation | Doubt]:
     executor, reference = case.executor, case.reference.configuration
     other = replace(reference, environment=OWN, is_reference=False)
     try:
@@ -87,8 +88,8 @@ def _convicted(found: Explanation, version: str, ruling: Ruling) -> Explanation:
 class _Specification:
     """Holds one node of each kind to onnx.reference, on the reference's own values."""
 
-    def __init__(self, case: Case, arbiter: Arbiter, known: frozenset[str]) -> None:
-        self.case, self.arbiter = case, arbiter
+    def __init__(self, case: Case, known: frozenset[str]) -> None:
+        self.case = case
         self.flat = along_branches(case.on(case.workload.samples[:1])).reference
         assert self.flat.proto
         self.cutter = cutter = Cutter(self.flat.proto)
@@ -134,7 +135,10 @@ class _Specification:
         executor = self.case.executor
         if (run := executor.execute(self._tapped, Workload((call,)))).failure:
             return
-        (ours,), theirs = run.outputs, self.arbiter.of_nodes(self._listed, run.outputs[0])
+        (ours,), theirs = (
+            run.outputs,
+            arbiter.by_the_book(executor, self._listed, run.outputs[0]),
+        )
         for node in list(nodes) if theirs else ():
             assert theirs
             expected, got = (read_values(file, node.output[:1]) for file in (theirs, ours))

@@ -15,7 +15,6 @@ from epaudit.audit.targets import Target
 from epaudit.case.case import Case
 from epaudit.core.run import Run, Workload
 from epaudit.errors import EpauditError
-from epaudit.explain.arbiter import Arbiter
 from epaudit.frozen import replace
 from epaudit.generation import consistency
 from epaudit.generation.agreement import generation_of
@@ -178,7 +177,7 @@ class LoopPipeline(Pipeline):
             cuts if isinstance(cuts, LoopCase) else case, self.subject, options
         )
         checks = examination.of(checks, suspects)
-        checks = explained(case, checks, options, Arbiter(executor), lambda check: False)
+        checks = explained(case, checks, options, lambda check: False)
         if found.fault:
             with executor.within(options.explain_budget):
                 lead = consistency.explained(found.fault, options.explain)

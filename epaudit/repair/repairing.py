@@ -12,7 +12,6 @@ from epaudit.audit.subject import Subject
 from epaudit.case.case import Case
 from epaudit.case.varying import Answered
 from epaudit.errors import EpauditError
-from epaudit.explain.arbiter import Arbiter
 from epaudit.files import check_destinations, replacing
 from epaudit.frozen import replace
 from epaudit.inputs.variations import Variation
@@ -99,7 +98,7 @@ def _audited(pipeline: Pipeline) -> tuple[Case, list[Check]]:
     """With --deep, the inputs that a search finds a fault on join the workload."""
     (case, checks), options = first_run(pipeline), pipeline.options
     if options.deep and not case.copy:
-        checks, _ = searched(case, checks, options, Arbiter(case.executor))
+        checks, _ = searched(case, checks, options)
         for lead in (each for check in checks for each in check.leads if not each.extreme):
             if lead.case.reference is case.reference:
                 known, calls = lead.case.expected.by_sample, lead.case.workload.calls

@@ -8,7 +8,6 @@ from epaudit.audit.results import reason_of
 from epaudit.case.copies import alone, copy_run
 from epaudit.core.run import RunFailed
 from epaudit.deep.nodes import check_nodes
-from epaudit.explain.arbiter import Arbiter
 from epaudit.explain.investigation import Explanation, investigate
 from epaudit.frozen import replace
 from epaudit.options import Options
@@ -27,7 +26,7 @@ class Search:
     """Its budget is for all its repairs together."""
 
     def __init__(self, executor: Executor, options: Options) -> None:
-        self.executor, self.deep, self.arbiter = executor, options.deep, Arbiter(executor)
+        self.executor, self.deep = executor, options.deep
         self._deadline = time.monotonic() + options.budget
         self._stuck: Explanation | None = None  # the fault for which there is no remedy
 
@@ -80,7 +79,7 @@ class Search:
             case = case.on([*case.workload.calls, *case.workload.calls[:1] * 20])
         for configuration in [in_fp32(given), given][in_fp32(given) == given :]:
             if (seen := case.check(configuration)).verdict.fault:
-                return investigate(case, seen, self.arbiter)
+                return investigate(case, seen)
         return None
 
     def _hidden_fault(self, goal: Goal, candidate: Candidate) -> Explanation | None:
@@ -89,7 +88,7 @@ class Search:
             return None
         case = alone(case, answers)
         nodes = check_nodes(case, candidate.configuration, case.samples[:1])
-        faults = (investigate(each.case, each.fault, self.arbiter) for each in nodes.wrong)
+        faults = (investigate(each.case, each.fault) for each in nodes.wrong)
         return next((fault for fault in faults if fault.ruling.side != "reference"), None)
 
     def _what_is_left(self) -> list[str]:

@@ -17,6 +17,7 @@ from epaudit.frozen import replace
 from epaudit.records import Cost, Runtime
 from epaudit.runtime.gate import Gate
 from epaudit.runtime.gpus import Graphics, gpu_memory_freed, read_graphics
+from epaudit.runtime.process import Process
 from epaudit.runtime.sessions import make_calls, open_session
 from epaudit.runtime.workers import Pool, Worker
 from epaudit.runtime.workspace import Workspace
@@ -41,14 +42,23 @@ class Executor(Workspace):
         self.times_alone = True  # else a target may be timed while the processors are at work
         self.cpu_waits = True  # as `_goes_last` says
         self.environments: dict[str, Environment] = {}  # those of applications, by their labels
-        self._memory, self._gpu, self._nvml = Gate(), Gate(), threading.Lock()
+        self._evaluator: Process | None = None
+        self._memory, self._gpu = Gate(), Gate()
+        self._for_nvml, self._for_evaluator = threading.Lock(), threading.Lock()
         self._free_bytes = psutil.virtual_memory().available
 
     def graphics(self) -> Graphics:
         """The machine's GPUs, which are read once."""
-        with self._nvml:
+        with self._for_nvml:
             self._graphics = self._graphics or read_graphics()
             return self._graphics
+
+    def evaluator(self) -> Process:
+        """What runs onnx.reference. Ask early, so that it loads while other work goes on."""
+        with self._for_evaluator:
+            if not (self._evaluator and self._evaluator.alive):
+                self._evaluator = self.launch_module("epaudit.runtime.evaluator")
+            return self._evaluator
 
     def installed(self, configuration: Configuration) -> Installation:
         """What the configuration's environment has."""
@@ -111,7 +121,7 @@ class Executor(Workspace):
 
     def begin_anew(self) -> None:
         """Leave nothing of one audit but its idle workers, which saves the next their start."""
-        self.clear(self.pool.worth_keeping())
+        self.clear([*self.pool.worth_keeping(), *filter(None, [self._evaluator])])
 
     def _goes_last(self, configuration: Configuration) -> bool:
         """On few processors, a CPU target does best to wait for a worker that is finished."""

@@ -29,7 +29,8 @@ class Bench:
         return [*EPAUDIT, "compare", model, "--json", "audit.json", *flags]
 
     def once(self, *commands: Command) -> Usage:
-        """With an empty cache, so that every audit is a first one."""
+        """With an empty cache and no report, so that every audit is a first one."""
+        (self.folder / "audit.json").unlink(missing_ok=True)
         shutil.rmtree(cache := self.folder / "cache", ignore_errors=True)
         variables = {"ORT_DISABLE_TELEMETRY": "1", "PYTHONDONTWRITEBYTECODE": ""}
         return measure(commands, self.folder, variables | {"EPAUDIT_CACHE_DIR": str(cache)})

@@ -14,8 +14,8 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from epaudit.core.stored import read_values
-from epaudit.explain.attention import GroupQueryAttention
 from epaudit.model import graph, operators
+from epaudit.runtime.attention import GroupQueryAttention
 from epaudit.worker import serving, wire
 
 _MOST_VALUES = 1 << 21
