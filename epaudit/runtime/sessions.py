@@ -36,6 +36,7 @@ def open_session(worker: Worker, configuration: Configuration, profiled: tuple[C
     session = {
         "log_severity_level": "2",
         "session.force_spinning_stop": "1",  # an idle worker must not slow the others
+        "session.intra_op.spin_duration_us": "1000",  # nor one that is building
         # A reference is never timed, and shares the processors with the targets.
         "session.intra_op.allow_spinning": str(int(not configuration.is_reference)),
         **settings["session"],
