@@ -61,6 +61,24 @@ def test_the_large_cuts_of_a_gross_fault_take_no_rounded_runs(standin, monkeypat
     assert {size for size in sizes if size > FEW} == {400}
 
 
+@pytest.mark.parametrize("before", [0, 146, 150, 391])
+def test_a_wrong_fusion_is_found_in_a_long_graph_wherever_the_taps_fall(before):
+    """With 146 nodes before it, a tap falls inside it, and so hides it."""
+    steps = [f"v{i + 1} = Softsign(v{i})" if i < 2 else f"v{i + 1} = Neg(v{i})" for i in range(392)]
+    steps[before] = f"""m = ReduceMean<axes=[-1]>(v{before}) c = Sub(m, v{before}) s = Pow(c, two)
+        v = ReduceMean<axes=[-1]>(s) e = Add(v, tiny) d = Sqrt(e) n = Div(c, d) g = Mul(n, gain)
+        v{before + 1} = Add(g, bias)"""
+    model = graphs.model(
+        f"(float[4, 8] v0) => (float[4, 8] v392) {{ {' '.join(steps)} }}",
+        two=np.float32(2),
+        tiny=np.float32(1e-5),
+        gain=graphs.normal(8),
+        bias=graphs.normal(8, seed=1),
+    )
+    culprit = explained(model, None, "cpu").culprit
+    assert (culprit.nodes, culprit.minimal) == ((*"mcsvedng", f"v{before + 1}"), True)
+
+
 def test_a_wrong_guess_does_not_lose_the_culprit(standin, monkeypatch):
     monkeypatch.setattr("epaudit.explain.culprit._Search._guess", lambda self, nodes: nodes[:30])
     culprit = explained(chain(400, 321), standin(fault="is wrong", op="Softsign")).culprit

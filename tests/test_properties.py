@@ -117,7 +117,8 @@ def test_judging_never_raises_and_needs_no_runtime(tmp_path_factory, outputs, ro
     names = "ranks", "selects", "computes", "approximates", "jumps", "jumps_once", "has a draw"
     kinds = dict(zip(names, traits, strict=False))
     draw = Draw(folder / "expected", folder / "got") if kinds["has a draw"] else None
-    judgement = judge(*runs, SimpleNamespace(**kinds, choices={}, draw=lambda *_: draw))
+    drawn = {"draw": lambda *_: draw, "glance": lambda *_: draw and draw.moved}
+    judgement = judge(*runs, SimpleNamespace(**kinds, **drawn, choices={}))
     results = described(runs[0], judgement, pictures=True)
     assert [result.name for result in results] == list(outputs[0])
     same = all(identical(outputs[0][name], outputs[1][name]) for name in outputs[0])

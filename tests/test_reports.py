@@ -14,6 +14,8 @@ import epaudit
 from epaudit.demo import variance
 from epaudit.frozen import replace
 from epaudit.records import Gpu, Verdict
+from epaudit.report import words
+from epaudit.report.terminal import table_text
 
 NAMES = ["<script>alert(1)</script>", "a|b", "[/bold]", "\x1b[31m`\n# x"]
 
@@ -176,3 +178,14 @@ def test_redaction_leaves_the_models_own_names_and_the_fix_alone(monkeypatch):
     (result,) = epaudit.compare(model, targets="cpu:fp16").results
     assert result.culprit.nodes == result.faults[0].remedy.keep == ("/a/root/bn",)
     assert "keep=['/a/root/bn']" in result.cause.fix
+
+
+def test_columns_line_up_by_the_cells_that_characters_take():
+    table = words.Table(
+        ["output", "verdict", "error"], [["概率", "noise", "1"], ["y", "failed", ""]]
+    )
+    assert table_text(table, indent=1).plain.splitlines() == [
+        " output  verdict  error",
+        " 概率    noise        1",
+        " y       failed",
+    ]

@@ -6,6 +6,7 @@ import pytest
 from graphs import normal
 
 import epaudit
+from epaudit.case.rounded import RoundedGraph
 from epaudit.verdict.spread import flatten, measure
 
 X, W = normal(8, 4096), normal(4096, 32)
@@ -47,11 +48,23 @@ def test_one_bad_element_is_caught_and_located(precision, size):
     assert output.cosine > 0.999
 
 
-def test_cancellation_is_unstable_and_not_a_pass():
+@pytest.mark.parametrize(("factor", "verdict", "runs"), [(2, "diverged", 1), (1, "noise", 0)])
+def test_a_gross_fault_of_a_heavy_model_takes_one_rounded_run(monkeypatch, factor, verdict, runs):
+    steps, run = [], RoundedGraph.run
+    monkeypatch.setattr(RoundedGraph, "run", lambda *given: steps.extend(given[3]) or run(*given))
+    w = np.round(normal(4096, 128) * 4)  # whole numbers, so that no sum is rounded
+    model = graphs.model("(float[8, 4096] x) => (float[8, 128] y) { y = MatMul(x, w) }", w=w)
+    y = np.nextafter(factor * np.round(X) @ w, np.float32(0))
+    assert (judged(model, np.round(X), y).verdict, len(steps)) == (verdict, runs)
+
+
+@pytest.mark.parametrize("size", [64, 1 << 19])  # the larger is first judged by one rounded run
+def test_cancellation_is_unstable_and_not_a_pass(size):
     model = graphs.model(
-        "(float[64] x) => (float[64] y) { a = Add(x, big) y = Sub(a, big) }", big=np.float32(2000)
+        f"(float[{size}] x) => (float[{size}] y) {{ a = Add(x, big) y = Sub(a, big) }}",
+        big=np.full(size, 2000, np.float32),
     )
-    x = normal(64)
+    x = normal(size)
     result = judged(model, x, halved(x + 2000) - 2000, outputs_precision="fp16")
     assert result.verdict == "unstable"
 
