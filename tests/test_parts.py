@@ -147,8 +147,9 @@ def test_a_reference_that_varies_is_a_finding_and_widens_nothing(layers, standin
     assert epaudit.compare(layers, targets="cpu", env=env, reference="cuda").exit_code == 3
 
 
-def test_a_race_is_named_with_its_cure(layers, standin):
-    env = standin(fault="races", op="Softsign", every=2, cure={"threads": 1})
+@pytest.mark.parametrize("fault", ["races", "always races"])
+def test_a_race_is_named_with_its_cure(layers, standin, fault):
+    env = standin(fault=fault, op="Softsign", every=2, cure={"threads": 1})
     (result,) = epaudit.compare(layers, targets="cuda:fp32", env=env).results
     assert (result.cause.kind, result.culprit.nodes) == ("race", ("d",))
     assert result.faults[0].remedy.session == {"intra_op_num_threads": "1"}

@@ -9,6 +9,7 @@ or hides, as a wrong kernel's does.
 
 import ctypes
 import faulthandler
+import itertools
 import json
 import os
 import re
@@ -30,6 +31,7 @@ CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "T
 RealSession, from_numpy = ort.InferenceSession, ort.OrtValue.ortvalue_from_numpy
 HOME = Path(sys.prefix)
 CONFIG = json.loads((HOME / "standin.json").read_text())
+FACTORS = itertools.cycle(1 + n / 100 for n in range(1, 8))
 KNOWN = {
     CUDA: r"device_id|use_tf32|cudnn_conv_\w+|prefer_nhwc|enable_cuda_graph",
     TENSORRT: r"device_id|trt_\w+_(enable|fallback|path|shapes|level|exclude)",
@@ -242,6 +244,7 @@ class FakeSession(RealSession):
             "is wrong": large and holds(CONFIG.get("when", "True"), feed),
             "is wrong later": self.runs > 1,
             "races": self.runs % CONFIG.get("every", 2) == 0,
+            "always races": True,
             "is wrong when bound": bound,
             "is wrong in company": fault == "is wrong in company" and self.meets_another(),
             "jitters, and is wrong once": self.runs == 2,
@@ -250,6 +253,8 @@ class FakeSession(RealSession):
         if not (wrong.get(fault) or jitters):
             return super().run(names, feed, options)
         factor = CONFIG.get("factor", 1.01) if wrong.get(fault) else 1 + 2**-22
+        if fault == "always races":
+            factor = next(FACTORS)
         if factor not in self.wrong:
             self.wrong[factor] = planted(self._model_path, factor)
         return self.wrong[factor].run(names, feed, options)
