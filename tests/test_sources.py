@@ -17,6 +17,7 @@ import epaudit
 from epaudit.core.configuration import Configuration
 from epaudit.core.providers import Request, known_provider
 from epaudit.core.run import Workload
+from epaudit.frozen import replace
 from epaudit.runtime.executor import Executor
 from epaudit.runtime.placement import placement_of
 from epaudit.runtime.probe import probe
@@ -151,9 +152,7 @@ class TestTheRealTensorrtProvider:
         with Executor(60) as executor:
 
             def log_of(**changes):
-                failure = executor.execute(
-                    Configuration(**vars(plain) | changes), Workload()
-                ).failure
+                failure = executor.execute(replace(plain, **changes), Workload()).failure
                 return json.dumps([failure.message, failure.log])
 
             for precision in ("fp32", "fp16", "bf16"):
