@@ -1,8 +1,10 @@
 """Does the same job on several items at once."""
 
 import contextvars
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import TypeVar
 
 A = TypeVar("A")
@@ -30,3 +32,24 @@ def mapped(job: Callable[[A], T], items: Sequence[A], threads: int) -> Iterator[
         raise
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+class Lanes:
+    """Numbers the threads that work side by side, so that each can use a worker of its own."""
+
+    def __init__(self) -> None:
+        self._taken: set[int] = set()
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def one_of(self, count: int) -> Iterator[int]:
+        """Wait for a free one, and hold the lowest."""
+        with self._changed:
+            lane = min(self._changed.wait_for(lambda: set(range(count)) - self._taken))
+            self._taken.add(lane)
+        try:
+            yield lane
+        finally:
+            with self._changed:
+                self._taken.remove(lane)
+                self._changed.notify_all()

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import graphs
 import numpy as np
@@ -13,6 +14,7 @@ import epaudit
 from epaudit.core.configuration import UNOPTIMISED
 from epaudit.demo import normalisation
 from epaudit.runtime.executor import Executor
+from epaudit.threads import Lanes
 
 APPROXIMATION = "optimization.enable_gelu_approximation"
 GELU = graphs.model(
@@ -132,3 +134,18 @@ def test_samples_judged_side_by_side_give_the_same(layers, standin, monkeypatch,
     (together,) = epaudit.compare(layers, **asked).results
     assert (together.outputs, together.samples) == (alone.outputs, alone.samples)
     assert alone.outputs[0].basis == "envelope"
+
+
+def test_a_thread_waits_for_a_free_lane_and_takes_the_lowest():
+    lanes = Lanes()
+
+    def take():
+        with lanes.one_of(2) as lane:
+            return lane
+
+    with ThreadPoolExecutor(1) as pool, lanes.one_of(2) as first:
+        with lanes.one_of(2) as second:
+            third = pool.submit(take)
+            assert not wait([third], 0.05).done
+        assert (first, second, third.result()) == (0, 1, 1)
+    assert take() == 0

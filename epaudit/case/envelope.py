@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -171,9 +170,8 @@ class DrawnEnvelope:
 
     def _first_run(self, call: Call, rounding: Rounding, step: Step) -> tuple[Path, float]:
         if (key := (call, rounding, step)) not in self._moved:
-            started = time.monotonic()
-            (moved,) = self._rounded.run(call, rounding, [step], self.lanes)
-            self._moved[key] = moved, time.monotonic() - started
+            (moved,), seconds = self._rounded.run(call, rounding, [step], self.lanes)
+            self._moved[key] = moved, seconds
         return self._moved[key]
 
     def _base(self, call: Call, rounding: Rounding) -> Path:
@@ -182,7 +180,7 @@ class DrawnEnvelope:
         """
         with self._turn(call):
             if not (base := self._bases.get(call)):
-                (base,) = self._rounded.run(call, rounding, [UNROUNDED], self.lanes)
+                (base,), _ = self._rounded.run(call, rounding, [UNROUNDED], self.lanes)
                 self._bases[call] = base
             return base
 
@@ -200,7 +198,7 @@ class DrawnEnvelope:
         self, call: Call, rounding: Rounding, step: Step, draw: Draw, bases: int
     ) -> set[str]:
         # A race shows in one run of a pair; stale memory, in the unrounded run after others.
-        again = self._rounded.run(call, rounding, [step, *[UNROUNDED] * bases], self.lanes)
+        again, _ = self._rounded.run(call, rounding, [step, *[UNROUNDED] * bases], self.lanes)
         varying = set().union(*map(unsteady, (draw.moved, *[draw.base] * bases), again))
         for file in set(again):
             file.unlink()

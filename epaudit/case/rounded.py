@@ -2,9 +2,7 @@
 
 import threading
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from epaudit import progress
@@ -14,6 +12,7 @@ from epaudit.core.run import Call, Workload
 from epaudit.frozen import replace
 from epaudit.model.rounding import Bits, Rounded, Step, rounded
 from epaudit.records import Rounding
+from epaudit.threads import Lanes
 from epaudit.verdict import margins
 
 UNROUNDED = Step(0, 0.0)
@@ -29,8 +28,7 @@ class RoundedGraph:
     def __init__(self, reference: Reference, off_grid: bool = False) -> None:
         self.reference, self.off_grid = reference, off_grid
         self._written: dict[object, tuple[Rounded, Configuration]] = {}
-        self._busy = Counter[int]()  # how many runs each lane has
-        self._lock = threading.Lock()
+        self._lanes, self._lock = Lanes(), threading.Lock()
 
     def written(self, rounding: Rounding, step: Step) -> tuple[Rounded, Configuration]:
         """The graph that rounds. One serves most precisions and steps."""
@@ -49,32 +47,23 @@ class RoundedGraph:
 
     def run(
         self, call: Call, rounding: Rounding, steps: Sequence[Step], lanes: int
-    ) -> tuple[Path, ...]:
-        """The outputs of each step, all in the graph of the first, and in one of these lanes."""
+    ) -> tuple[tuple[Path, ...], float]:
+        """The outputs of each step, all in the graph of the first, and the seconds of one."""
         reference, calls = self.reference, {}
         for number, step in enumerate(dict.fromkeys(steps)):
             configuration, controls = self.controlled(rounding, step._replace(local=steps[0].local))
             calls[step] = Call((*call.inputs, controls), number)
-        started, workload = time.monotonic(), Workload(tuple(calls[step] for step in steps))
-        with self._least_busy(lanes) as lane:
+        workload = Workload(tuple(calls[step] for step in steps))
+        with self._lanes.one_of(lanes) as lane:
+            started = time.monotonic()
             in_lane = replace(configuration, lane=reference.lane(lane))
             outputs = reference.executor.execute(in_lane, workload).succeeded().outputs
-        if steps[0].gain and (seconds := (time.monotonic() - started) / len(steps)) > SLOW_SECONDS:
+        seconds = (time.monotonic() - started) / len(steps)
+        if steps[0].gain and seconds > SLOW_SECONDS:
             progress.say(
                 f"  a rounded run at {rounding} took {seconds:.0f} s; smaller inputs are quicker"
             )
-        return outputs
-
-    @contextmanager
-    def _least_busy(self, lanes: int) -> Iterator[int]:
-        with self._lock:
-            lane = min(range(lanes), key=self._busy.__getitem__)
-            self._busy[lane] += 1
-        try:
-            yield lane
-        finally:
-            with self._lock:
-                self._busy[lane] -= 1
+        return outputs, seconds
 
 
 def _bits(rounding: Rounding, step: Step) -> Bits:

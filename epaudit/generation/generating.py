@@ -1,7 +1,6 @@
 """Has a loop choose its own tokens: the reference for an audit, and a target after a flip."""
 
 from collections.abc import Callable, Sequence
-from queue import SimpleQueue
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from epaudit.frozen import replace
 from epaudit.generation.loop import Loop, Stages
 from epaudit.generation.prompts import Prompt, Prompts
 from epaudit.generation.script import Chain, Script, Writer
-from epaudit.threads import mapped
+from epaudit.threads import Lanes, mapped
 
 
 def generated(
@@ -25,25 +24,20 @@ def generated(
     announced once the tokens are known.
     """
     stages, done, runs = loop.stages(loop.configuration), list[Prompt](), list[Run]()
-    lanes = min(loop.executor.abreast(loop.configuration.size), len(prompts.each))
-    free: SimpleQueue[Stages] = SimpleQueue()
+    lanes, count = Lanes(), min(loop.executor.abreast(loop.configuration.size), len(prompts.each))
     others = [
-        loop.stages(replace(loop.configuration, lane=f"prompts {n}")) for n in range(1, lanes)
+        loop.stages(replace(loop.configuration, lane=f"prompts {n}")) for n in range(1, count)
     ]
-    for each in (stages, *others):
-        free.put(each)
 
     def generate(prompt: Prompt) -> tuple[Chain, list[Run]]:
-        own, steps = free.get(), list[Run]()
-        try:
+        with lanes.one_of(count) as lane:
+            own, steps = (stages, *others)[lane], list[Run]()
             progress.say(f"generating with the reference: {prompt.label}")
             chain = writer.alone(_with_language(loop, own, writer, prompt))
             return continued(loop, own, writer, chain, 0, prompts.steps, steps), steps
-        finally:
-            free.put(own)
 
     try:
-        for chain, steps in mapped(generate, prompts.each, lanes):
+        for chain, steps in mapped(generate, prompts.each, count):
             done, runs = [*done, *chain.rows], [*runs, *steps]
         for each in others:
             loop.retire(each)
