@@ -47,6 +47,13 @@ def test_a_real_fault_is_caught_located_and_reproduced(tmp_path, release, real_m
     assert subprocess.run([bad, tmp_path / "reproduce.py"], capture_output=True).returncode == 1
 
 
+def test_a_failed_repair_names_only_the_models_own_nodes(tmp_path, release):
+    (model, inputs), env = files("ov-int32-div"), release(CASES["ov-int32-div"]["bad_env"])
+    repair = epaudit.fix(model, tmp_path / "out.onnx", inputs, targets="openvino:fp32", env=env)
+    assert [edit.kind for edit in repair.edits] == ["wider"]
+    assert "no remedy cures the fault in n0" in repair.left
+
+
 @pytest.mark.gpu
 def test_cudas_reduction_is_located(real_machine):
     if real_machine.runtime.version != "1.32.0":

@@ -10,6 +10,7 @@ from epaudit.core.run import RunFailed
 from epaudit.deep.nodes import check_nodes
 from epaudit.explain.investigation import Explanation, investigate
 from epaudit.frozen import replace
+from epaudit.model import graph
 from epaudit.options import Options
 from epaudit.repair.candidate import Candidate, Goal
 from epaudit.repair.precision import Step, in_fp32, kept, restored
@@ -45,7 +46,7 @@ class Search:
                     else:
                         return candidate, []
                     if not step:
-                        left = self._what_is_left()
+                        left = self._what_is_left(goal)
                         break
                     candidate, seen = step
         except OutOfTime:
@@ -91,10 +92,15 @@ class Search:
         faults = (investigate(each.case, each.fault) for each in nodes.wrong)
         return next((fault for fault in faults if fault.ruling.side != "reference"), None)
 
-    def _what_is_left(self) -> list[str]:
+    def _what_is_left(self, goal: Goal) -> list[str]:
+        """Nothing will be written, so a node that a remedy has added is not named."""
         if not (fault := self._stuck):
             return ["no remedy brings it nearer"]
-        where = f" in {some_of(fault.located.culprit.nodes, 5)}" if fault.located else ""
+        where = ""
+        if fault.located:
+            own = set(map(graph.label, graph.all_nodes(goal.case.tested.graph.graph)))
+            nodes = [name for name in fault.located.culprit.nodes if name in own]
+            where = f" in {some_of(nodes, 5)}" if nodes else ""
         return [f"no remedy cures the fault{where}", fault.cure.summary if fault.cure else ""]
 
 
