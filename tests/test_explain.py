@@ -294,3 +294,11 @@ def test_the_arbiter_does_not_share_an_overflow_inside_a_sum(tmp_path, dtype, bo
     Evaluator().run(str(tmp_path / "m"), [str(tmp_path / "x")], str(tmp_path / "y"))
     got = read_values(tmp_path / "y")["y"]
     assert (got.dtype.name, float(got)) == (dtype, pytest.approx(right, rel=1e-2))
+
+
+def test_no_side_is_blamed_for_an_operator_without_a_specification(standin):
+    model = graphs.model("(float[4, 8] x) => (float[4, 8] y) { y = com.microsoft.Gelu(x) }")
+    model.opset_import.add(domain="com.microsoft", version=1)
+    culprit = explained(model, standin(fault="is wrong", op="Gelu")).culprit
+    assert culprit.wrong_side == "unknown"
+    assert culprit.arbiter.endswith("'Gelu' from domain 'com.microsoft' is unknown)")

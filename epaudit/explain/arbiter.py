@@ -46,7 +46,8 @@ def rule(shown: Shown, partial: bool = False) -> Ruling:
     try:
         executor.ask(executor.evaluator(), request, "run", _SECONDS)
     except RunFailed as error:
-        return Ruling(words=f"onnx.reference cannot run the culprit ({shorten(str(error), 200)})")
+        why = str(error).partition(", known functions:")[0]  # which say nothing of the fault
+        return Ruling(words=f"onnx.reference cannot run the culprit ({shorten(why, 200)})")
     once = Workload((call,))
     specified = replace(case, expected=Run(case.expected.configuration, once, (values,)))
 
