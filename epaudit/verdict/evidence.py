@@ -81,7 +81,7 @@ class Evidence:
     def _is_gross(self, call: Call) -> bool:
         """Whether one rounded run is so much nearer than the target that no other could matter."""
         least = margins.HOPELESS_EXCESS * 2.0 ** -margins.BITS[self.rounding].contraction
-        if (self.error.relative or 0) < least:
+        if (self.error.relative or 0) < least or self.envelope.jumps:
             return False
         moved = self.envelope.glance(call, self.rounding)
         if (value := read_values(moved, {self.name}).get(self.name) if moved else None) is None:
