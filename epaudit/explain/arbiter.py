@@ -37,10 +37,7 @@ def rule(shown: Shown, partial: bool = False) -> Ruling:
         return NO_RULING
     if weight_bytes(case.reference.proto) > _MAX_WEIGHT_BYTES:
         return Ruling(words="the culprit is too large for onnx.reference")
-    values, call = (
-        executor.store.new_path(".values"),
-        fault.run.workload.calls[fault.worst_call],
-    )
+    values, call = executor.store.new_path(".values"), fault.run.workload.calls[fault.worst_call]
     model = case.reference.configuration.model
     request = {"do": "run", "model": model, "inputs": call.inputs, "output": values}
     try:

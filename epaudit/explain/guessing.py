@@ -38,8 +38,8 @@ def guesses(
     if len(nodes) > 4 * FEW:
         cutter, dtypes = cuts.cutter, cuts.whole.reference.dtypes
         stretches = _stretches(cuts, nodes)
-        taps = [[n for n in cutter.gives(s) if is_float(dtypes.get(n, ""))] for s in stretches]
-        if name := first_far(nodes, list(itertools.chain(*taps))):
+        taps = [n for s in stretches for n in cutter.gives(s) if is_float(dtypes.get(n, ""))]
+        if name := first_far(nodes, taps):
             yield (nodes := next(each for each in stretches if cutter.made_by[name] in each))
     while len(nodes) > _GUESSED_TO and (
         nodes := half(nodes, lambda some: bool(first_far(some, cuts.cutter.ends(some))))

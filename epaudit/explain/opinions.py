@@ -135,10 +135,8 @@ class _Specification:
         executor = self.case.executor
         if (run := executor.execute(self._tapped, Workload((call,)))).failure:
             return
-        (ours,), theirs = (
-            run.outputs,
-            arbiter.by_the_book(executor, self._listed, run.outputs[0]),
-        )
+        (ours,) = run.outputs
+        theirs = arbiter.by_the_book(executor, self._listed, ours)
         for node in list(nodes) if theirs else ():
             assert theirs
             expected, got = (read_values(file, node.output[:1]) for file in (theirs, ours))
