@@ -3,6 +3,7 @@
 import subprocess
 from pathlib import Path
 
+import graphs
 import pytest
 
 import epaudit
@@ -37,6 +38,17 @@ def test_a_healthy_model_is_clean_however_it_is_called(used):
     sizes = {"height": [64, 96], "width": [64]}
     audit = epaudit.compare(CONVOLUTION, targets="cuda", dims=sizes, samples=2, **used)
     assert [result.verdict for result in audit.results] == ["noise"] * len(audit.results)
+
+
+@pytest.mark.gpu
+def test_normalising_large_maps_is_noise():
+    model = graphs.model(
+        """(float[1, 2, 1024, 1024] x) => (float[1, 2, 1024, 1024] y) {
+            r = Relu(x) y = InstanceNormalization(r, gain, gain) }""",
+        gain=graphs.normal(2),
+    )
+    audit = epaudit.compare(model, {"x": graphs.normal(1, 2, 1024, 1024)}, targets="cuda:fp32")
+    assert audit.results[0].verdict == "noise"
 
 
 @pytest.mark.gpu

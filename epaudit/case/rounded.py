@@ -35,7 +35,8 @@ class RoundedGraph:
         reference, bits = self.reference, _bits(rounding, step)
         with self._lock:
             if (kind := (bits.total, bits.underflows)) not in self._written:
-                rewrite = rounded(reference.graph, reference.dtypes, bits, self.off_grid)
+                types = reference.dtypes, reference.slots
+                rewrite = rounded(reference.graph, *types, bits, self.off_grid)
                 self._written[kind] = rewrite, reference.rewrite(rewrite.model)
             return self._written[kind]
 

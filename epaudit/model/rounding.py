@@ -17,6 +17,8 @@ from msgspec import Struct
 from epaudit.model import graph, operators
 from epaudit.model.builder import Builder
 from epaudit.model.proto import GraphProto, ModelProto, NodeProto
+from epaudit.model.signature import Slot
+from epaudit.model.sums import Sums
 from epaudit.model.values import FP16_TINY, Values
 
 # The split overflows above this. Larger values, such as masks of -3.4e38, pass through unchanged.
@@ -107,25 +109,31 @@ def choices(model: ModelProto) -> dict[str, Choice]:
     return found
 
 
-def rounded(model: ModelProto, dtypes: Mapping[str, str], bits: Bits, off_grid: bool) -> Rounded:
+def rounded(
+    model: ModelProto,
+    dtypes: Mapping[str, str],
+    slots: Mapping[str, Slot],
+    bits: Bits,
+    off_grid: bool,
+) -> Rounded:
     """It serves all `Bits` with the same `total` and `underflows`.
 
     `off_grid` is for inputs that are rounded already: they move all the same.
     """
-    rewrite = _Rewrite(model, dtypes, bits, off_grid)
-    rewrite.scope(rewrite.build.model.graph)
-    return Rounded(rewrite.build.model, rewrite.settings, rewrite.gains)
+    build = Builder(model, "rounded")
+    rewrite = _Rewrite(build, dtypes, Sums(build, slots), bits, off_grid)
+    rewrite.scope(build.model.graph)
+    return Rounded(build.model, rewrite.settings, rewrite.gains)
 
 
 class _Rewrite:
     def __init__(
-        self, model: ModelProto, dtypes: Mapping[str, str], bits: Bits, off_grid: bool
+        self, build: Builder, dtypes: Mapping[str, str], sums: Sums, bits: Bits, off_grid: bool
     ) -> None:
-        self.build = Builder(model, "rounded")
-        main = self.build.model.graph
-        self.varying = graph.input_dependents(main, through_shapes=False)
+        self.build, self.sums = build, sums
+        self.varying = graph.input_dependents(build.model.graph, through_shapes=False)
         self.dtypes, self.bits, self.off_grid = dtypes, bits, off_grid
-        self.scores = {choice.scores for choice in choices(model).values()}
+        self.scores = {choice.scores for choice in choices(build.model).values()}
         self.settings = tuple(self.build.input() for _ in range(8))
         self.contraction, self.other, self.constant, self.total = self.settings[:4]
         self.approximation, self.subnormal, self.stretch, self.in_float16 = self.settings[4:]
@@ -144,7 +152,7 @@ class _Rewrite:
             off_grid = node.op_type in operators.INEXACT or (
                 self.off_grid and node.op_type not in operators.JUMPING
             )
-            level = graph.attribute(node, "accuracy_level")
+            level, is_long = graph.attribute(node, "accuracy_level"), self.sums.may_be_long(node)
             for position, name in enumerate(node.input):
                 if self._rounds(node, position) and (contraction or meets_values):
                     most = _ALLOWED_BITS.get(level.i, 24) if level and not position else 24
@@ -154,19 +162,24 @@ class _Rewrite:
             for scores in self.scores.intersection(f"scores~{name}" for name in node.output):
                 if has_floats:
                     scope.output.add(name=self.build.op("Identity", node.input[0], output=scores))
-            if contraction and self.bits.total < 24 and self._is_single(node.output[0]):
-                result, node.output[0] = node.output[0], self.build.fresh()
-                self.build.op(
-                    "Add", node.output[0], self._error(node.output[0], self.total), output=result
-                )
-            elif node.op_type in operators.APPROXIMATED:
-                for position in range(len(node.output)):
-                    self._nudge(node, position)
+            self._move_results(node, is_long)
         graph.set_nodes(scope, self.build.nodes)
         self.build.nodes = outer
 
-    def _is_single(self, name: str) -> bool:
-        return self.dtypes.get(name) == "float32"
+    def _move_results(self, node: NodeProto, is_long: bool) -> None:
+        """By what its sums lose, and by the error of an approximation."""
+        build, last = self.build, node
+        is_narrow = self.bits.total < 24 and node.op_type in operators.CONTRACTIONS
+        if (is_long or is_narrow) and self.dtypes.get(result := node.output[0]) == "float32":
+            node.output[0] = own = build.fresh()
+            if is_long:
+                error = build.op("Mul", self.sums.lost(node), self._gain())
+            else:
+                error = self._error(own, self.total)
+            build.op("Add", own, error, output=result)
+            last = build.nodes[-1]
+        for position in range(len(last.output)) if node.op_type in operators.APPROXIMATED else ():
+            self._nudge(node, last, position)
 
     def _rounds(self, node: NodeProto, position: int) -> bool:
         return (
@@ -211,13 +224,14 @@ class _Rewrite:
             nearest = build.op("Mul", build.op("Sign", x), size)
         return build.op("Mul", build.op("Sub", nearest, x), gain)
 
-    def _nudge(self, node: NodeProto, position: int) -> None:
-        build, result = self.build, node.output[position]
+    def _nudge(self, node: NodeProto, last: NodeProto, position: int) -> None:
+        """`last` gives the node's result."""
+        build, result = self.build, last.output[position]
         dtype = self.dtypes.get(result)
         if dtype not in ("float32", "float16") or result not in self.varying:
             return
-        node.output[position] = build.fresh()
-        exact = build.cast(node.output[position], "float32")
+        last.output[position] = build.fresh()
+        exact = build.cast(last.output[position], "float32")
         step = build.op(
             "Mul", self._gain(), self.approximation if dtype == "float32" else self.in_float16
         )

@@ -1,0 +1,112 @@
+"""Measures, inside the graph that rounds, what a long sum loses in float32.
+
+Rounding a million terms moves their total by next to nothing, while adding them up can lose a
+thousandth of it. How much depends on the values, so the sum is made again in float64.
+"""
+
+import math
+from collections.abc import Mapping
+
+from epaudit.model import graph
+from epaudit.model.builder import Builder
+from epaudit.model.proto import NodeProto
+from epaudit.model.signature import Dims, Slot
+from epaudit.model.weights import to_array
+
+_LONG = 1 << 13  # terms. Fewer lose no more than the rounding of their inputs stands in for
+# The CPU provider keeps several partial totals. OpenVINO may keep one, and loses up to eight times
+# as much, as may any provider that works on many channels at once.
+_OTHER_ORDERS = 4.0
+_LOST_BY_TERM = 2.0**-29  # at most, as a share of the result. More is a fault of the reference
+_FINITE = 1e30
+_ALONG_AXES = {
+    "ReduceSum",
+    "ReduceMean",
+    "ReduceSumSquare",
+    "ReduceL2",
+    "ReduceLogSumExp",
+    "CumSum",
+}
+_OVER_MAPS = {"GlobalAveragePool", "InstanceNormalization"}
+# Every transformer has these, over lengths that it does not state, and that are seldom long.
+_OVER_ROWS = {"Softmax", "LogSoftmax", "LayerNormalization", "LpNormalization"}
+_SUMMING = _ALONG_AXES | _OVER_MAPS | _OVER_ROWS
+
+
+class Sums:
+    """Those of the model in `build`, whose values have these `slots`."""
+
+    def __init__(self, build: Builder, slots: Mapping[str, Slot]) -> None:
+        self.build, self.slots = build, slots
+        scopes = graph.all_graphs(build.model.graph)
+        self.constants = {tensor.name: tensor for scope in scopes for tensor in scope.initializer}
+
+    def may_be_long(self, node: NodeProto) -> bool:
+        """Ask before its inputs are replaced."""
+        if node.op_type not in _SUMMING or node.domain not in ("", "ai.onnx"):
+            return False
+        if (slot := self.slots.get(node.input[0])) is None or slot.dtype != "float32":
+            return False
+        unknown = 1 if node.op_type in _OVER_ROWS else math.inf
+        summed = self._summed(node, slot.dims) if slot.dims else (None,)
+        return math.prod(size if isinstance(size, int) else unknown for size in summed) > _LONG
+
+    def lost(self, node: NodeProto) -> str:
+        """How far another order of adding may move its result."""
+        build = self.build
+        again = self._of_maps(node) if node.op_type in _OVER_MAPS else self._in_float64(node)
+        own, exact = build.clip(node.output[0], _FINITE), build.clip(again, _FINITE)
+        terms = build.cast(build.op("Size", node.input[0]), "float32")
+        share = build.op("Mul", terms, build.scalar(_LOST_BY_TERM))
+        most = build.op("Mul", build.op("Add", build.op("Abs", own), build.scalar(1.0)), share)
+        lost = build.op("Mul", build.op("Sub", exact, own), build.scalar(_OTHER_ORDERS))
+        return build.op("Max", build.op("Min", lost, most), build.op("Neg", most))
+
+    def _summed(self, node: NodeProto, dims: Dims) -> Dims:
+        if node.op_type in _OVER_MAPS:
+            return dims[2:]
+        if node.op_type in _OVER_ROWS:
+            is_old = self.build.opset < 13 and "Softmax" in node.op_type
+            axis = given.i if (given := graph.attribute(node, "axis")) else 1 if is_old else -1
+            return dims[axis:] if is_old or "Layer" in node.op_type else dims[axis:][:1]
+        axes = list(given.ints) if (given := graph.attribute(node, "axes")) else []
+        if node.input[1:] and node.input[1] in self.constants:
+            axes = to_array(self.constants[node.input[1]]).ravel().tolist()
+        return tuple(dims[axis % len(dims)] for axis in axes) or dims
+
+    def _in_float64(self, node: NodeProto) -> str:
+        build, twin = self.build, NodeProto()
+        twin.CopyFrom(node)
+        twin.name, twin.output[:] = build.fresh(), [result := build.fresh()]
+        if node.op_type == "ReduceL2":  # older releases have no kernel of that in float64
+            twin.op_type = "ReduceSumSquare"
+        floats = node.input[: None if node.op_type == "LayerNormalization" else 1]
+        twin.input[: len(floats)] = [name and build.cast(name, "float64") for name in floats]
+        build.nodes.append(twin)
+        return build.cast(
+            result if twin.op_type == node.op_type else build.op("Sqrt", result), "float32"
+        )
+
+    def _of_maps(self, node: NodeProto) -> str:
+        """No release has these in float64."""
+        build = self.build
+
+        def mean_of(rows: str) -> str:
+            if build.opset < 18:
+                return build.op("ReduceMean", rows, axes=[1])
+            return build.op("ReduceMean", rows, build.constant([1], "int64"))
+
+        rows, shape = build.op("Flatten", node.input[0], axis=2), build.op("Shape", node.output[0])
+        mean = mean_of(wide := build.cast(rows, "float64"))
+        centre = build.cast(mean, "float32")
+        if node.op_type == "GlobalAveragePool":
+            return build.op("Reshape", centre, shape)
+        power = mean_of(build.op("Mul", wide, wide))
+        variance = build.cast(build.op("Sub", power, build.op("Mul", mean, mean)), "float32")
+        epsilon = build.scalar(given.f if (given := graph.attribute(node, "epsilon")) else 1e-5)
+        deviation = build.op("Sqrt", build.op("Add", build.op("Abs", variance), epsilon))
+        maps = build.op("Reshape", build.op("Div", build.op("Sub", rows, centre), deviation), shape)
+        zeros = build.op("Sub", node.input[1], node.input[1])
+        ones = build.op("Add", zeros, build.scalar(1.0))
+        # With these statistics it only scales and shifts each channel, whatever the rank.
+        return build.op("BatchNormalization", maps, *node.input[1:], zeros, ones, epsilon=0.0)

@@ -1,0 +1,129 @@
+"""Long sums: what float32 loses in adding them up is rounding, and nothing more is."""
+
+import graphs
+import numpy as np
+import pytest
+from graphs import normal
+
+import epaudit
+from epaudit.model.builder import Builder
+from epaudit.model.signature import input_slots
+from epaudit.model.sums import Sums
+
+TERMS = 1 << 19
+X = np.maximum(normal(1, 2, TERMS), 0)
+GAIN, BIAS = np.float32([2, 0.5]), np.float32([1, -1])
+
+
+def standard(x):
+    return (x - x.mean(2, keepdims=True)) / np.sqrt(x.var(2, keepdims=True) + 1e-5)
+
+
+def squares(x):
+    return (x * x).sum(2, keepdims=True)
+
+
+def log_sum(x):
+    return np.log(np.exp(x).sum(2, keepdims=True))
+
+
+SUMS = {
+    "y = InstanceNormalization(x, gain, bias)": lambda x: (
+        standard(x) * GAIN[:, None] + BIAS[:, None]
+    ),
+    "y = LayerNormalization(x, ones)": standard,
+    "y = LpNormalization(x)": lambda x: x / np.sqrt(squares(x)),
+    "s = Mul(x, x) y = GlobalAveragePool(s)": lambda x: squares(x) / TERMS,
+    "s = Mul(x, x) y = ReduceMean(s, axes)": lambda x: squares(x) / TERMS,
+    "s = Mul(x, x) y = ReduceSum(s, axes)": squares,
+    "s = Mul(x, x) y = CumSum(s, axis)": lambda x: (x * x).cumsum(2),
+    "y = ReduceSumSquare(x, axes)": squares,
+    "y = ReduceL2(x, axes)": lambda x: np.sqrt(squares(x)),
+    "y = ReduceLogSumExp(x, axes)": log_sum,
+    "y = Softmax(x)": lambda x: np.exp(x - log_sum(x)),
+    "y = LogSoftmax(x)": lambda x: x - log_sum(x),
+}
+
+
+def summing(nodes, shape=f"1, 2, {TERMS}", opset=18):
+    weights = {"gain": GAIN, "bias": BIAS, "ones": np.ones(TERMS, "f"), "axes": [2], "axis": 2}
+    weights["none"] = [0]
+    used = {name: value for name, value in weights.items() if f", {name}" in nodes}
+    return graphs.model(f"(float[{shape}] x) => (float[a, b, c] y) {{ {nodes} }}", opset, **used)
+
+
+def judged(model, x, y, **keywords):
+    outputs = {"y": y.astype(np.float32)}
+    audit = epaudit.compare(
+        model, {"x": x}, outputs=outputs, targets="cpu", explain=False, **keywords
+    )
+    return audit.results[-1].outputs[0]
+
+
+@pytest.mark.parametrize("nodes", SUMS)
+def test_the_exact_result_is_noise_and_one_percent_off_is_a_fault(nodes):
+    exact = SUMS[nodes](X.astype(float))
+    assert judged(summing(nodes), X, exact).verdict.clean
+    wrong = judged(summing(nodes), X, exact * 1.01)
+    assert (wrong.verdict, wrong.basis) == ("diverged", "envelope")
+
+
+def test_adding_one_term_after_another_is_noise():
+    total = (X * X).cumsum(2, dtype=np.float32)[..., -1:]
+    assert abs(total / squares(X.astype(float)) - 1).max() > 5e-5
+    assert judged(summing("s = Mul(x, x) y = GlobalAveragePool(s)"), X, total / TERMS).verdict.clean
+
+
+def test_an_empty_batch_still_has_an_envelope():
+    model = summing(
+        "e = Slice(x, none, none) p = GlobalAveragePool(e) n = InstanceNormalization(e, gain, bias)"
+        " a = Add(p, n) b = Concat<axis=0>(a, x) y = Tanh(b)",
+        "batch, 2, length",
+    )
+    x = normal(1, 2, 64)
+    assert judged(model, x, np.tanh(x) + 1e-3).basis == "envelope"
+
+
+def test_a_long_sum_that_loses_nothing_excuses_nothing():
+    x = np.round(X)
+    exact = x.sum(2, keepdims=True)
+    model = summing("y = ReduceSum(x, axes)")
+    assert judged(model, x, exact * (1 + 2e-5)).verdict == "diverged"
+
+
+def test_a_reference_that_is_wrong_widens_nothing():
+    """The CPU's variance overflows, and it then gives the bias for every value."""
+    x, model = normal(1, 2, 64) * 3e18, summing(nodes := next(iter(SUMS)), "1, 2, length")
+    assert judged(model, x, SUMS[nodes](x.astype(float))).verdict == "diverged"
+
+
+@pytest.mark.packages
+def test_the_oldest_release_runs_every_sum_in_float64(release):
+    names = [
+        nodes.replace("s = ", f"s{n} = ").replace("(s", f"(s{n}") for n, nodes in enumerate(SUMS)
+    ]
+    nodes = " ".join(each.replace("y = ", f"y{n} = ") for n, each in enumerate(names))
+    model = summing(f"{nodes} y = Concat<axis=2>({', '.join(f'y{n}' for n in range(len(SUMS)))})")
+    exact = np.concatenate([each(X.astype(float)) for each in SUMS.values()], 2)
+    output = judged(model, X, exact, env=release("onnxruntime==1.16.3"))
+    assert (output.verdict, output.basis) == ("noise", "envelope")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "shape", "opset", "is_long"),
+    [
+        ("y = ReduceMean<axes=[-1]>(x)", "batch, tokens, 4096", 11, False),
+        ("y = ReduceMean(x, axes)", "batch, tokens, 4096", 18, False),
+        ("y = ReduceMean<axes=[1]>(x)", "batch, tokens, 4096", 11, True),
+        ("y = ReduceMean(x)", "4, 64, 64", 11, True),
+        ("y = GlobalAveragePool(x)", "batch, channels, 49", 11, False),
+        ("y = GlobalAveragePool(x)", "1, 2, length", 11, True),
+        ("y = Softmax(x)", "batch, tokens, tokens", 13, False),
+        ("y = Softmax(x)", "1, 128, 128", 13, False),
+        ("y = Softmax(x)", "1, 128, 128", 11, True),
+    ],
+)
+def test_only_sums_that_may_be_long_are_made_twice(nodes, shape, opset, is_long):
+    build = Builder(model := summing(nodes, shape, opset), "rounded")
+    sums = Sums(build, {slot.name: slot for slot in input_slots(model)})
+    assert sums.may_be_long(model.graph.node[0]) is is_long
