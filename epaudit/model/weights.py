@@ -17,7 +17,7 @@ from epaudit.model.proto import ModelProto, TensorProto
 from epaudit.model.skeleton import INLINE_BYTES, point_at
 from epaudit.model.values import Array, dtype_of, in_numpy, name_of, type_code, type_name
 
-_CHUNK = 4 << 20
+_CHUNK = 1 << 20  # it stays in the processor's cache
 _ALIGNMENT = 64
 
 
@@ -63,7 +63,7 @@ def to_array(tensor: TensorProto) -> Array:
 
 
 def pieces(tensor: TensorProto) -> Iterator[Array]:
-    """The values of a tensor whose elements are whole bytes, a few megabytes at a time."""
+    """The values of a tensor whose elements are whole bytes, a megabyte at a time."""
     if extent := extent_of(tensor):
         for chunk in extent.chunks():
             yield np.frombuffer(chunk, dtype_of(type_name(tensor.data_type)))
