@@ -18,6 +18,17 @@ def outcome(job: Future[T]) -> T:
     return job.result()
 
 
+@contextmanager
+def alongside(job: Future[T]) -> Iterator[None]:
+    """A block that ends no sooner than the job, so that the job outlasts no budget."""
+    try:
+        yield
+    except Exception:
+        outcome(job)
+        raise
+    outcome(job)
+
+
 def mapped(job: Callable[[A], T], items: Sequence[A], threads: int) -> Iterator[T]:
     """In order. The jobs' progress is told as the caller's is."""
     if min(threads, len(items)) <= 1:

@@ -10,9 +10,10 @@ from onnx.reference import ReferenceEvaluator
 
 import epaudit
 from epaudit.case.cuts import FEW
+from epaudit.case.rounded import RoundedGraph
 from epaudit.core.stored import read_values
 from epaudit.demo import variance
-from epaudit.model.rounding import rounded
+from epaudit.model.rounding import Step, rounded
 from epaudit.model.values import dtype_of
 from epaudit.runtime.evaluator import Evaluator
 from epaudit.worker import wire
@@ -59,6 +60,22 @@ def test_the_large_cuts_of_a_gross_fault_take_no_rounded_runs(standin, monkeypat
     culprit = explained(chain(400, 321), standin(fault="is wrong", op="Softsign")).culprit
     assert culprit.nodes == ("v322",)
     assert {size for size in sizes if size > FEW} == {400}
+
+
+def test_the_one_rounded_run_of_a_gross_fault_is_repeated_while_it_is_explained(
+    standin, monkeypatch
+):
+    runs, run = [], RoundedGraph.run
+    monkeypatch.setattr(RoundedGraph, "run", lambda *given: runs.append(given) or run(*given))
+    model = graphs.model(
+        """(float[8, 4096] x) => (float[8, 128] y) {
+            a = MatMul(x, w) b = Add(a, big) c = Sub(b, big) y = Softsign(c) }""",
+        w=graphs.normal(4096, 128) / 64,
+        big=np.float32(64),
+    )
+    assert explained(model, standin(fault="is wrong", op="Softsign")).culprit.nodes == ("y",)
+    whole = [step for graph, _, _, steps, _ in runs if not graph.reference.whole for step in steps]
+    assert whole.count(Step(0)) == 2
 
 
 @pytest.mark.parametrize("before", [0, 146, 150, 391])

@@ -13,6 +13,7 @@ from epaudit.core.run import Call, Run, Workload
 from epaudit.frozen import replace
 from epaudit.records import InputInfo
 from epaudit.runtime.executor import Executor
+from epaudit.threads import alongside
 from epaudit.verdict.judge import Judgement, judge
 from epaudit.verdict.limits import NO_LIMITS, Limits
 
@@ -110,7 +111,11 @@ class Case(Struct, frozen=True):
 
     def check(self, configuration: Configuration) -> Judgement:
         """Run the workload on this graph with the configuration's settings, and judge it."""
-        return self.judge(self.tested.attempt(configuration, self.workload))
+        calls, rounding = self.workload.calls, configuration.rounding
+        # A cure will need what a gross fault did not, and the reference is idle meanwhile.
+        with alongside(self.executor.start(self.envelope.complete, calls, rounding)):
+            run = self.tested.attempt(configuration, self.workload)
+        return self.judge(run)
 
     def judge(self, run: Run, *, partial: bool = False) -> Judgement:
         """Judge a run of these samples."""

@@ -12,8 +12,7 @@ from epaudit.frozen import replace
 from epaudit.model.cutting import Cutter
 from epaudit.model.signature import Slot, input_slots
 from epaudit.records import Verdict
-from epaudit.runtime.workspace import OutOfTime
-from epaudit.threads import outcome
+from epaudit.threads import alongside
 from epaudit.verdict.judge import Judgement
 from epaudit.worker import wire
 
@@ -47,12 +46,9 @@ class Cuts:
         """Their case with these outputs, and a run of it made meanwhile."""
         reference, workload = self._alone(chosen, outputs)
         job = reference.executor.start(reference.attempt, configuration, workload)
-        try:
+        with alongside(job):
             case = self._answered(reference, workload)
-        except (RunFailed, OutOfTime):
-            outcome(job)  # nothing may outlast its budget
-            raise
-        return case, outcome(job)
+        return case, job.result()
 
     def cut(
         self, chosen: Collection[int], outputs: Iterable[str], fed: Path | None = None
