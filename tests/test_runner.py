@@ -6,12 +6,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import graphs
 import psutil
 import pytest
 
 import epaudit
+from epaudit.runtime.executor import Executor
 from epaudit.runtime.scratch import remove_abandoned
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -186,3 +188,13 @@ def test_a_model_that_the_reference_rejects_names_the_flag(tmp_path):
     with pytest.raises(epaudit.EpauditError, match="--dim n=N"):
         epaudit.compare(model, targets="cpu")
     assert epaudit.compare(model, targets="cpu", dims={"n": 200_001}).exit_code == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's processor sets")
+@pytest.mark.parametrize(("given", "lanes"), [(2, 1), (8, 2)])
+def test_lanes_follow_the_processors_that_the_job_was_given(monkeypatch, given, lanes):
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(given)))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1 << 40))
+    with Executor(1) as executor:
+        assert executor.abreast(0) == lanes
