@@ -38,6 +38,7 @@ SUMS = {
     "s = Mul(x, x) y = ReduceSum(s, axes)": squares,
     "s = Mul(x, x) y = CumSum(s, axis)": lambda x: (x * x).cumsum(2),
     "y = ReduceSumSquare(x, axes)": squares,
+    "s = Mul(x, x) y = ReduceL1(s, axes)": squares,
     "y = ReduceL2(x, axes)": lambda x: np.sqrt(squares(x)),
     "y = ReduceLogSumExp(x, axes)": log_sum,
     "y = Softmax(x)": lambda x: np.exp(x - log_sum(x)),
@@ -66,6 +67,13 @@ def test_the_exact_result_is_noise_and_one_percent_off_is_a_fault(nodes):
     assert judged(summing(nodes), X, exact).verdict.clean
     wrong = judged(summing(nodes), X, exact * 1.01)
     assert (wrong.verdict, wrong.basis) == ("diverged", "envelope")
+
+
+def test_a_group_is_one_long_sum():
+    model = summing("y = GroupNormalization<num_groups=1>(x, gain, bias)", opset=21)
+    exact = standard(X.astype(float).reshape(1, 1, -1)).reshape(X.shape)
+    exact = exact * GAIN[:, None] + BIAS[:, None]
+    assert [judged(model, X, exact * n).verdict for n in (1, 1.01)] == ["noise", "diverged"]
 
 
 def test_adding_one_term_after_another_is_noise():

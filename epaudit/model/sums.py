@@ -20,14 +20,10 @@ _OTHER_ORDERS = 4.0
 _LOST_BY_TERM = 2.0**-29  # at most, as a share of the result. More is a fault of the reference
 _FINITE = 1e30
 _ALONG_AXES = {
-    "ReduceSum",
-    "ReduceMean",
-    "ReduceSumSquare",
-    "ReduceL2",
-    "ReduceLogSumExp",
     "CumSum",
+    *(f"Reduce{n}" for n in ("Sum", "Mean", "SumSquare", "L1", "L2", "LogSumExp")),
 }
-_OVER_MAPS = {"GlobalAveragePool", "InstanceNormalization"}
+_OVER_MAPS = {"GlobalAveragePool", "InstanceNormalization", "GroupNormalization"}
 # Every transformer has these, over lengths that it does not state, and that are seldom long.
 _OVER_ROWS = {"Softmax", "LogSoftmax", "LayerNormalization", "LpNormalization"}
 _SUMMING = _ALONG_AXES | _OVER_MAPS | _OVER_ROWS
@@ -44,6 +40,8 @@ class Sums:
     def may_be_long(self, node: NodeProto) -> bool:
         """Ask before its inputs are replaced."""
         if node.op_type not in _SUMMING or node.domain not in ("", "ai.onnx"):
+            return False
+        if node.op_type == "GroupNormalization" and self.build.opset < 21:  # a withdrawn form
             return False
         if (slot := self.slots.get(node.input[0])) is None or slot.dtype != "float32":
             return False
@@ -64,7 +62,7 @@ class Sums:
 
     def _summed(self, node: NodeProto, dims: Dims) -> Dims:
         if node.op_type in _OVER_MAPS:
-            return dims[2:]
+            return dims[1:] if node.op_type == "GroupNormalization" else dims[2:]
         if node.op_type in _OVER_ROWS:
             is_old = self.build.opset < 13 and "Softmax" in node.op_type
             axis = given.i if (given := graph.attribute(node, "axis")) else 1 if is_old else -1
@@ -78,14 +76,16 @@ class Sums:
         build, twin = self.build, NodeProto()
         twin.CopyFrom(node)
         twin.name, twin.output[:] = build.fresh(), [result := build.fresh()]
-        if node.op_type == "ReduceL2":  # older releases have no kernel of that in float64
-            twin.op_type = "ReduceSumSquare"
         floats = node.input[: None if node.op_type == "LayerNormalization" else 1]
         twin.input[: len(floats)] = [name and build.cast(name, "float64") for name in floats]
+        if node.op_type in ("ReduceL1", "ReduceL2"):  # older releases lack these in float64
+            twin.op_type = "ReduceSumSquare"
+        if node.op_type == "ReduceL1":
+            twin.input[0] = build.op("Sqrt", build.op("Abs", twin.input[0]))
         build.nodes.append(twin)
-        return build.cast(
-            result if twin.op_type == node.op_type else build.op("Sqrt", result), "float32"
-        )
+        if node.op_type == "ReduceL2":
+            result = build.op("Sqrt", result)
+        return build.cast(result, "float32")
 
     def _of_maps(self, node: NodeProto) -> str:
         """No release has these in float64."""
@@ -96,7 +96,7 @@ class Sums:
                 return build.op("ReduceMean", rows, axes=[1])
             return build.op("ReduceMean", rows, build.constant([1], "int64"))
 
-        rows, shape = build.op("Flatten", node.input[0], axis=2), build.op("Shape", node.output[0])
+        rows, shape = self._rows(node), build.op("Shape", node.output[0])
         mean = mean_of(wide := build.cast(rows, "float64"))
         centre = build.cast(mean, "float32")
         if node.op_type == "GlobalAveragePool":
@@ -110,3 +110,14 @@ class Sums:
         ones = build.op("Add", zeros, build.scalar(1.0))
         # With these statistics it only scales and shifts each channel, whatever the rank.
         return build.op("BatchNormalization", maps, *node.input[1:], zeros, ones, epsilon=0.0)
+
+    def _rows(self, node: NodeProto) -> str:
+        """Its input, with one row for each sum."""
+        build, groups = self.build, graph.attribute(node, "num_groups")
+        if not groups:
+            return build.op("Flatten", node.input[0], axis=2)
+        items = build.op("Flatten", node.input[0], axis=1)
+        more = build.op("Mul", build.op("Shape", items), build.constant([groups.i, 1], "int64"))
+        return build.op(
+            "Reshape", items, build.op("Div", more, build.constant([1, groups.i], "int64"))
+        )
