@@ -173,7 +173,7 @@ class _Rewrite:
         if (is_long or is_narrow) and self.dtypes.get(result := node.output[0]) == "float32":
             node.output[0] = own = build.fresh()
             if is_long:
-                error = build.op("Mul", self.sums.lost(node), self._gain())
+                error = build.op("Mul", self.sums.lost(node), self.gains[self.turn % _GAINS])
             else:
                 error = self._error(own, self.total)
             build.op("Add", own, error, output=result)

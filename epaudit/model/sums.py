@@ -24,7 +24,6 @@ _ALONG_AXES = {
     *(f"Reduce{n}" for n in ("Sum", "Mean", "SumSquare", "L1", "L2", "LogSumExp")),
 }
 _OVER_MAPS = {"GlobalAveragePool", "InstanceNormalization", "GroupNormalization"}
-# Every transformer has these, over lengths that it does not state, and that are seldom long.
 _OVER_ROWS = {"Softmax", "LogSoftmax", "LayerNormalization", "LpNormalization"}
 _SUMMING = _ALONG_AXES | _OVER_MAPS | _OVER_ROWS
 
@@ -45,9 +44,11 @@ class Sums:
             return False
         if (slot := self.slots.get(node.input[0])) is None or slot.dtype != "float32":
             return False
-        unknown = 1 if node.op_type in _OVER_ROWS else math.inf
+        # Every transformer sums rows whose length it does not state, and those are short.
+        is_row = node.op_type in _OVER_ROWS or (not slot.dims and self._axes(node) == [-1])
+        unstated = 1 if is_row else math.inf
         summed = self._summed(node, slot.dims) if slot.dims else (None,)
-        return math.prod(size if isinstance(size, int) else unknown for size in summed) > _LONG
+        return math.prod(size if isinstance(size, int) else unstated for size in summed) > _LONG
 
     def lost(self, node: NodeProto) -> str:
         """How far another order of adding may move its result."""
@@ -67,10 +68,12 @@ class Sums:
             is_old = self.build.opset < 13 and "Softmax" in node.op_type
             axis = given.i if (given := graph.attribute(node, "axis")) else 1 if is_old else -1
             return dims[axis:] if is_old or "Layer" in node.op_type else dims[axis:][:1]
-        axes = list(given.ints) if (given := graph.attribute(node, "axes")) else []
-        if node.input[1:] and node.input[1] in self.constants:
-            axes = to_array(self.constants[node.input[1]]).ravel().tolist()
-        return tuple(dims[axis % len(dims)] for axis in axes) or dims
+        return tuple(dims[axis % len(dims)] for axis in self._axes(node)) or dims
+
+    def _axes(self, node: NodeProto) -> list[int]:
+        if node.op_type in _ALONG_AXES and node.input[1:] and node.input[1] in self.constants:
+            return list(map(int, to_array(self.constants[node.input[1]]).flat))
+        return list(given.ints) if (given := graph.attribute(node, "axes")) else []
 
     def _in_float64(self, node: NodeProto) -> str:
         build, twin = self.build, NodeProto()
