@@ -1,5 +1,7 @@
 """Both mistakes: rounding must pass, and faults must not. Outputs are handed in as `external`."""
 
+from types import SimpleNamespace
+
 import graphs
 import numpy as np
 import pytest
@@ -7,7 +9,12 @@ from graphs import normal
 
 import epaudit
 from epaudit.case.rounded import RoundedGraph
+from epaudit.core.configuration import Configuration
+from epaudit.core.run import Call, Run, Workload
+from epaudit.verdict.draws import Draw
+from epaudit.verdict.judge import judge
 from epaudit.verdict.spread import flatten, measure
+from epaudit.worker import wire
 
 X, W = normal(8, 4096), normal(4096, 32)
 MATMUL = graphs.model("(float[8, 4096] x) => (float[8, 32] y) { y = MatMul(x, w) }", w=W)
@@ -224,3 +231,22 @@ def test_errors_are_counted_by_octave_and_the_extremes_at_the_ends():
     errors = np.array([0, 1e-300, 2.0**-159, 0.75, 1, 1.5, 2.0**158, 2.0**159, 1e300])
     spread = measure(flatten(np.zeros(errors.size)), flatten(errors))
     assert spread.counts == {-159: 1, -1: 1, 0: 2, 158: 1, 159: 2}
+
+
+def test_draws_that_do_not_run_leave_the_others_to_be_taken(tmp_path):
+    """The first moves all but one row, the local ones fail, and a later one moves that row."""
+    right = normal(64, 64)
+    row = (np.arange(64) == 7)[:, None]
+    shifts = {"right": 0, "got": 2e-3 * row, "first": 2e-3 * ~row, "later": 2e-3}
+    for name, shift in shifts.items():
+        wire.write(tmp_path / name, {"y": np.float32(right + shift * normal(64, 64, seed=1))})
+
+    def draw(call, rounding, step):
+        moved = tmp_path / ("later" if step.number else "first")
+        return None if step.local else Draw(tmp_path / "right", moved)
+
+    traits = dict.fromkeys(["ranks", "selects", "computes", "approximates", "jumps"], False)
+    envelope = SimpleNamespace(**traits, draw=draw, glance=lambda *_: None, choices={})
+    once = Workload((Call(()),))
+    runs = (Run(Configuration(tmp_path), once, (tmp_path / name,)) for name in ("right", "got"))
+    assert judge(*runs, envelope).verdict == "noise"

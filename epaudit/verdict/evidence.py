@@ -105,6 +105,7 @@ class Evidence:
             draw = self.envelope.draw(call, self.rounding, step)
             pair = draw.of(self.name) if draw else None
             if not (draw and pair and pair[0].layout == pair[1].layout == self.expected.layout):
+                steps = steps or plain
                 continue
             self.basis, (before, after) = "envelope", pair
             if not step.local:
