@@ -136,6 +136,23 @@ def test_samples_judged_side_by_side_give_the_same(layers, standin, monkeypatch,
     assert alone.outputs[0].basis == "envelope"
 
 
+@pytest.mark.parametrize(("samples", "threads"), [(1, None), (2, "6"), (5, "4")])
+def test_rounded_runs_side_by_side_share_the_cores(layers, standin, monkeypatch, samples, threads):
+    sessions, execute = [], Executor.execute
+
+    def noted(executor, configuration, workload, **keywords):
+        if configuration.is_reference and any(call.inputs[1:] for call in workload.calls):
+            sessions.append(configuration.session)
+        return execute(executor, configuration, workload, **keywords)
+
+    monkeypatch.setattr(Executor, "execute", noted)
+    monkeypatch.setattr(Executor, "abreast", lambda *_: 3)
+    monkeypatch.setattr("epaudit.runtime.executor._cores", lambda: 12)
+    monkeypatch.setattr("epaudit.case.reference._HEAVY_BYTES", 0)
+    epaudit.compare(layers, targets="cuda:fp16", env=standin(), samples=samples, explain=False)
+    assert {session.get("intra_op_num_threads") for session in sessions} == {threads}
+
+
 def test_a_thread_waits_for_a_free_lane_and_takes_the_lowest():
     lanes = Lanes()
 

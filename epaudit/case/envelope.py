@@ -174,9 +174,15 @@ class DrawnEnvelope:
                 draw = Draw(draw.base, self.reference.executor.save(ordered | scores))
         return Draw(draw.base, draw.moved, frozenset(varying)) if varying else draw
 
+    def _run(
+        self, call: Call, rounding: Rounding, steps: list[Step]
+    ) -> tuple[tuple[Path, ...], float]:
+        busy = min(self.lanes, len(self.answers))
+        return self._rounded.run(call, rounding, steps, self.lanes, busy)
+
     def _first_run(self, call: Call, rounding: Rounding, step: Step) -> tuple[Path, float]:
         if (key := (call, rounding, step)) not in self._moved:
-            (moved,), seconds = self._rounded.run(call, rounding, [step], self.lanes)
+            (moved,), seconds = self._run(call, rounding, [step])
             self._moved[key] = moved, seconds
         return self._moved[key]
 
@@ -186,7 +192,7 @@ class DrawnEnvelope:
         """
         with self._turn(call):
             if not (base := self._bases.get(call)):
-                (base,), _ = self._rounded.run(call, rounding, [UNROUNDED], self.lanes)
+                (base,), _ = self._run(call, rounding, [UNROUNDED])
                 self._bases[call] = base
             return base
 
@@ -204,7 +210,7 @@ class DrawnEnvelope:
         self, call: Call, rounding: Rounding, step: Step, draw: Draw, bases: int
     ) -> set[str]:
         # A race shows in one run of a pair; stale memory, in the unrounded run after others.
-        again, _ = self._rounded.run(call, rounding, [step, *[UNROUNDED] * bases], self.lanes)
+        again, _ = self._run(call, rounding, [step, *[UNROUNDED] * bases])
         varying = set().union(*map(unsteady, (draw.moved, *[draw.base] * bases), again))
         for file in set(again):
             file.unlink()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from epaudit import progress
 from epaudit.case.reference import Reference
-from epaudit.core.configuration import Configuration
+from epaudit.core.configuration import THREADS, Configuration
 from epaudit.core.run import Call, Workload
 from epaudit.frozen import replace
 from epaudit.model.rounding import Bits, Rounded, Step, rounded
@@ -47,17 +47,23 @@ class RoundedGraph:
         return configuration, self.reference.executor.save(controls)
 
     def run(
-        self, call: Call, rounding: Rounding, steps: Sequence[Step], lanes: int
+        self, call: Call, rounding: Rounding, steps: Sequence[Step], lanes: int, busy: int
     ) -> tuple[tuple[Path, ...], float]:
-        """The outputs of each step, all in the graph of the first, and the seconds of one."""
+        """The outputs of each step, all in the graph of the first, and the seconds of one.
+
+        As many lanes as are likely to be `busy` share the cores. Keep that number the same, since
+        another may change the last bits.
+        """
         reference, calls = self.reference, {}
         for number, step in enumerate(dict.fromkeys(steps)):
             configuration, controls = self.controlled(rounding, step._replace(local=steps[0].local))
             calls[step] = Call((*call.inputs, controls), number)
         workload = Workload(tuple(calls[step] for step in steps))
+        share = {THREADS: str(max(1, reference.executor.cores // busy))} if busy > 1 else {}
         with self._lanes.one_of(lanes) as lane:
             started = time.monotonic()
-            in_lane = replace(configuration, lane=reference.lane(lane))
+            session = {**share, **configuration.session}
+            in_lane = replace(configuration, lane=reference.lane(lane), session=session)
             outputs = reference.executor.execute(in_lane, workload).succeeded().outputs
         seconds = (time.monotonic() - started) / len(steps)
         if steps[0].gain and seconds > SLOW_SECONDS:

@@ -29,6 +29,7 @@ def main() -> int:
             signal.signal(number, _interrupt)
     outlast_readers()
     gc.set_threshold(100_000)  # imports and graphs make many objects, and hardly any cycles
+    sys.setswitchinterval(0.0005)  # threads that judge wait this long after each step of numpy's
     try:
         code = run(sys.argv[1:])
     except KeyboardInterrupt:

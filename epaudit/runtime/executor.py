@@ -47,10 +47,7 @@ class Executor(Workspace):
         self._memory, self._gpu = Gate(), Gate()
         self._for_nvml, self._for_evaluator = threading.Lock(), threading.Lock()
         self._free_bytes = psutil.virtual_memory().available
-        # A cluster's scheduler may give a job only a few of the machine's.
-        self._cores = (
-            len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        )
+        self.cores = _cores()
 
     def graphics(self) -> Graphics:
         """The machine's GPUs, which are read once."""
@@ -84,7 +81,7 @@ class Executor(Workspace):
     def abreast(self, size: int) -> int:
         """How many calls of a model of this size may be worked on at once, each in its lane."""
         room = self._free_bytes // (3 * size + _WORKER_BYTES) // 3  # targets need theirs too
-        return max(1, min(room, self._cores // _FEW_PROCESSORS, _MOST_LANES))
+        return max(1, min(room, self.cores // _FEW_PROCESSORS, _MOST_LANES))
 
     def release(self, reference: Configuration) -> None:
         """Free the memory of the session that a reference keeps open."""
@@ -103,7 +100,7 @@ class Executor(Workspace):
         if not measure:
             return self._run(configuration, workload, False)
         beside_reference = self._free_bytes // (3 * configuration.size + _WORKER_BYTES) - 1
-        width = max(1, min(beside_reference, max(3, self._cores), 8))
+        width = max(1, min(beside_reference, max(3, self.cores), 8))
         # TensorRT picks its kernels by timing them.
         if configuration.traits.profiles or self._goes_last(configuration) or beside_reference < 1:
             workload, width = _ready(workload), 1
@@ -131,7 +128,7 @@ class Executor(Workspace):
     def _goes_last(self, configuration: Configuration) -> bool:
         """On few processors, a CPU target does best to wait for a worker that is finished."""
         is_plain = configuration.traits is CPU and not configuration.session
-        is_tight = self._cores <= _FEW_PROCESSORS and not self.times_alone
+        is_tight = self.cores <= _FEW_PROCESSORS and not self.times_alone
         return is_plain and is_tight and self.cpu_waits
 
     def _run(self, configuration: Configuration, pending: Pending, measure: bool) -> Run:
@@ -200,6 +197,11 @@ class Executor(Workspace):
         if self.times_alone:
             return sum(times) + times[-1] > _TIMED_SECONDS
         return sum(times) + times[-1] > _UNASKED_SECONDS or elapsed > 2 * _TIMED_SECONDS
+
+
+def _cores() -> int:
+    """A cluster's scheduler may give a job only a few of the machine's."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _ready(workload: Pending) -> Workload:
