@@ -1,5 +1,7 @@
 """Long sums: what float32 loses in adding them up is rounding, and nothing more is."""
 
+import re
+
 import graphs
 import numpy as np
 import pytest
@@ -46,27 +48,38 @@ SUMS = {
 }
 
 
-def summing(nodes, shape=f"1, 2, {TERMS}", opset=18):
-    weights = {"gain": GAIN, "bias": BIAS, "ones": np.ones(TERMS, "f"), "axes": [2], "axis": 2}
-    weights["none"] = [0]
+def summing(nodes, shape=f"1, 2, {TERMS}", opset=18, outputs="y"):
+    weights = {"gain": GAIN, "bias": BIAS, "ones": np.ones(TERMS, "f")}
+    weights |= {"axes": [2], "axis": 2, "none": [0]}
     used = {name: value for name, value in weights.items() if f", {name}" in nodes}
-    return graphs.model(f"(float[{shape}] x) => (float[a, b, c] y) {{ {nodes} }}", opset, **used)
+    gives = ", ".join(f"float[?, ?, ?] {name}" for name in outputs)
+    return graphs.model(f"(float[{shape}] x) => ({gives}) {{ {nodes} }}", opset, **used)
 
 
-def judged(model, x, y, **keywords):
-    outputs = {"y": y.astype(np.float32)}
-    audit = epaudit.compare(
-        model, {"x": x}, outputs=outputs, targets="cpu", explain=False, **keywords
-    )
-    return audit.results[-1].outputs[0]
+def results(model, x, outputs, **keywords):
+    asked = {"outputs": outputs, "targets": "cpu", "explain": False, **keywords}
+    return epaudit.compare(model, {"x": x}, **asked).results[-1].outputs
 
 
-@pytest.mark.parametrize("nodes", SUMS)
-def test_the_exact_result_is_noise_and_one_percent_off_is_a_fault(nodes):
-    exact = SUMS[nodes](X.astype(float))
-    assert judged(summing(nodes), X, exact).verdict.clean
-    wrong = judged(summing(nodes), X, exact * 1.01)
-    assert (wrong.verdict, wrong.basis) == ("diverged", "envelope")
+def judged(model, x, y):
+    return results(model, x, {"y": y.astype(np.float32)})[0]
+
+
+def verdicts_of_all(factor, **keywords):
+    """One model has an output for each sum."""
+    names = [f"y{n}" for n in range(len(SUMS))]
+    nodes = (re.sub(r"\b[sy]\b", rf"\g<0>{n}", each) for n, each in enumerate(SUMS))
+    model = summing(" ".join(nodes), outputs=names)
+    exact = (np.float32(factor * each(X.astype(float))) for each in SUMS.values())
+    outputs = dict(zip(names, exact, strict=True))
+    found = results(model, X, outputs, **keywords)
+    assert "fallback" not in {output.basis for output in found}
+    return dict(zip(SUMS, (output.verdict for output in found), strict=True))
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "noise"), (1.01, "diverged")])
+def test_the_exact_result_is_noise_and_one_percent_off_is_a_fault(factor, verdict):
+    assert verdicts_of_all(factor) == dict.fromkeys(SUMS, verdict)
 
 
 def test_a_group_is_one_long_sum():
@@ -107,14 +120,7 @@ def test_a_reference_that_is_wrong_widens_nothing():
 
 @pytest.mark.packages
 def test_the_oldest_release_runs_every_sum_in_float64(release):
-    names = [
-        nodes.replace("s = ", f"s{n} = ").replace("(s", f"(s{n}") for n, nodes in enumerate(SUMS)
-    ]
-    nodes = " ".join(each.replace("y = ", f"y{n} = ") for n, each in enumerate(names))
-    model = summing(f"{nodes} y = Concat<axis=2>({', '.join(f'y{n}' for n in range(len(SUMS)))})")
-    exact = np.concatenate([each(X.astype(float)) for each in SUMS.values()], 2)
-    output = judged(model, X, exact, env=release("onnxruntime==1.16.3"))
-    assert (output.verdict, output.basis) == ("noise", "envelope")
+    assert verdicts_of_all(1, env=release("onnxruntime==1.16.3")) == dict.fromkeys(SUMS, "noise")
 
 
 @pytest.mark.parametrize(
