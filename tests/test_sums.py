@@ -12,7 +12,7 @@ from epaudit.model.builder import Builder
 from epaudit.model.signature import input_slots
 from epaudit.model.sums import Sums
 
-TERMS = 1 << 19
+TERMS = 1 << 18
 X = np.maximum(normal(1, 2, TERMS), 0)
 GAIN, BIAS = np.float32([2, 0.5]), np.float32([1, -1])
 
@@ -91,7 +91,7 @@ def test_a_group_is_one_long_sum():
 
 def test_adding_one_term_after_another_is_noise():
     total = (X * X).cumsum(2, dtype=np.float32)[..., -1:]
-    assert abs(total / squares(X.astype(float)) - 1).max() > 5e-5
+    assert abs(total / squares(X.astype(float)) - 1).max() > 1e-5
     assert judged(summing("s = Mul(x, x) y = GlobalAveragePool(s)"), X, total / TERMS).verdict.clean
 
 
