@@ -86,7 +86,8 @@ def test_a_group_is_one_long_sum():
     model = summing("y = GroupNormalization<num_groups=1>(x, gain, bias)", opset=21)
     exact = standard(X.astype(float).reshape(1, 1, -1)).reshape(X.shape)
     exact = exact * GAIN[:, None] + BIAS[:, None]
-    assert [judged(model, X, exact * n).verdict for n in (1, 1.01)] == ["noise", "diverged"]
+    right, wrong = (judged(model, X, exact * factor) for factor in (1, 1.01))
+    assert (right.verdict, wrong.verdict, wrong.basis) == ("noise", "diverged", "envelope")
 
 
 def test_adding_one_term_after_another_is_noise():
