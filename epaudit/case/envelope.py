@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -117,11 +117,12 @@ class DrawnEnvelope:
                 return self._first_run(*key)[0]
         return None
 
-    def complete(self, calls: Container[Call], rounding: Rounding) -> None:
+    def complete(self, calls: Iterable[Call], rounding: Rounding) -> None:
         """Make whole draws of its glances at these calls, unless they were slow."""
-        for (call, its, step), (_, seconds) in list(self._moved.items()):
-            if call in calls and its == rounding and seconds < SLOW_SECONDS:
-                self.draw(call, rounding, step)
+        for call in calls:
+            _, seconds = self._moved.get(key := (call, rounding, Step(0)), (None, math.inf))
+            if seconds < SLOW_SECONDS:
+                self.draw(*key)
 
     def prepare(self, rounding: Rounding) -> None:
         """Write the graph that rounds. At fp32, a few values mostly pass without a draw."""
