@@ -11,8 +11,10 @@ import pytest
 from hypothesis import settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import graphs
+from standins import forking
 from standins.fake_nvml import fake_nvml
 
 import epaudit
@@ -28,6 +30,13 @@ def private_cache(tmp_path_factory):
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ["EPAUDIT_CACHE_DIR"] = str(shared / "cache")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes would compile anew
+
+
+@pytest.fixture(autouse=True)
+def forked_workers(request, monkeypatch):
+    marks = {mark.name for mark in request.node.iter_markers()}
+    if sys.platform == "linux" and marks.isdisjoint({"unforked", "gpu", "tensorrt"}):
+        monkeypatch.setattr("epaudit.runtime.process.subprocess", forking.SUBPROCESS)
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ import epaudit
 from epaudit.runtime.executor import Executor
 from epaudit.runtime.scratch import remove_abandoned
 
+pytestmark = pytest.mark.unforked
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
 

@@ -145,6 +145,7 @@ def system(tmp_path_factory):
     not (nvidia_stubs.PROVIDERS[0].exists() and shutil.which("cc")),
     reason="needs onnxruntime-gpu on Linux, and a C compiler",
 )
+@pytest.mark.unforked
 class TestTheRealTensorrtProvider:
     def test_it_takes_the_options_that_epaudit_sends(self, system, layers, monkeypatch):
         monkeypatch.setenv("LD_LIBRARY_PATH", str(system))
