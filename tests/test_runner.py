@@ -1,6 +1,7 @@
 """Real worker processes that crash, hang, raise and fall back."""
 
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -199,3 +200,19 @@ def test_lanes_follow_the_processors_that_the_job_was_given(monkeypatch, given, 
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1 << 40))
     with Executor(1) as executor:
         assert executor.abreast(0) == lanes
+
+
+FREEING = """import numpy, psutil
+from epaudit.worker import memory
+def freed():
+    blocks = [numpy.ones(16 << 20, "u1") for _ in range(8)]
+    del blocks
+    print(psutil.Process().memory_info().rss >> 20)
+freed(), memory.keep_freed(), freed(), memory.reset_peak(), print(memory.peak() >> 20)"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_memory_that_a_build_keeps_is_not_counted_for_the_next_session():
+    plain, kept, after = map(int, subprocess.check_output([sys.executable, "-c", FREEING]).split())
+    assert kept > plain + 100
+    assert after < plain + 20

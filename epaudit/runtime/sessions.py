@@ -49,6 +49,8 @@ def open_session(worker: Worker, configuration: Configuration, profiled: tuple[C
     try:
         if provider.libraries:
             worker.ask("preload", "start", libraries=provider.libraries)
+        if provider.compiles:  # it copies the weights again and again. Others' peaks would rise
+            worker.ask("keep_freed", "start")
         asked = settings | {"session": session}
         reply = worker.ask(
             "open", "open", model=configuration.model, settings=asked, lists_nodes=listed

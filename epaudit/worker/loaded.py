@@ -1,4 +1,4 @@
-"""What a worker can tell about its own process: packages, native libraries and memory."""
+"""What a worker can tell about its own process: its packages and native libraries."""
 
 from __future__ import annotations
 
@@ -105,25 +105,3 @@ def _mapped_files() -> set[str]:
     with suppress(OSError):
         return set(re.findall(r" (/.+)", os.fsdecode(Path("/proc/self/maps").read_bytes())))
     return set()
-
-
-def reset_peak() -> bool:
-    """Give freed memory back, and count from here. Only Linux can."""
-    with suppress(OSError, AttributeError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
-        return bool(Path("/proc/self/clear_refs").write_text("5"))
-    return False
-
-
-def peak_memory() -> int | None:
-    """In bytes. On Windows the parent asks psutil."""
-    if sys.platform == "win32":
-        return None
-    with suppress(OSError):  # Linux's ru_maxrss starts from the parent's
-        match = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-        if match:
-            return int(match[1]) * 1024
-    import resource
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

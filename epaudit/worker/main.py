@@ -18,12 +18,13 @@ import numpy as np
 import onnxruntime as ort
 
 if TYPE_CHECKING:
-    from epaudit.worker import loaded, serving, wire
+    from epaudit.worker import loaded, memory, serving, wire
     from epaudit.worker.libraries import preload
     from epaudit.worker.looping import Loop
     from epaudit.worker.session import Session, Values, session_options
 else:
     import loaded
+    import memory
     import serving
     import wire
     from libraries import preload
@@ -73,7 +74,7 @@ class Worker:
             "packages": loaded.packages(package.parent),
             "providers": ort.get_available_providers(),
             "plugins": loaded.plugins(),
-            "resets_peak": loaded.reset_peak(),
+            "resets_peak": memory.reset_peak(),
             "lacks_ir": bool(frontends) and not any("_ir_" in name for name in frontends),
         }
 
@@ -96,9 +97,14 @@ class Worker:
         preload(ort, libraries)
         return {}
 
+    def keep_freed(self) -> Reply:
+        """Give memory back only when a session is closed."""
+        memory.keep_freed()
+        return {}
+
     def usage(self) -> Reply:
         """The libraries that are loaded, and the peak memory."""
-        return {"libraries": loaded.libraries(), "memory": loaded.peak_memory()}
+        return {"libraries": loaded.libraries(), "memory": memory.peak()}
 
     def open(self, model: str, settings: dict[str, Any], lists_nodes: bool) -> Reply:
         """Replace the session."""
@@ -119,7 +125,7 @@ class Worker:
     def close(self) -> Reply:
         """Free the session."""
         self.loop, self.held = Loop(), None
-        loaded.reset_peak()
+        memory.reset_peak()
         os.chdir(self.directory)
         return {}
 

@@ -1,0 +1,48 @@
+"""A worker's own memory: its peak, and when freed memory goes back to the system."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # parameters of mallopt
+_LARGE_BLOCK = 32 << 20  # glibc's own threshold rises as far as this
+_NEVER = -1
+
+
+def keep_freed() -> None:
+    """Until the next `reset_peak`, since new pages are slow to get."""
+    _glibc("mallopt", _MMAP_THRESHOLD, _LARGE_BLOCK)
+    _glibc("mallopt", _TRIM_THRESHOLD, _NEVER)
+
+
+def reset_peak() -> bool:
+    """Give freed memory back, and count from here. Only Linux can."""
+    with suppress(OSError):
+        return _glibc("malloc_trim", 0) and bool(Path("/proc/self/clear_refs").write_text("5"))
+    return False
+
+
+def _glibc(function: str, *arguments: int) -> bool:
+    """Whether there was one to call."""
+    with suppress(OSError, AttributeError, TypeError):
+        getattr(ctypes.CDLL(None), function)(*arguments)
+        return True
+    return False
+
+
+def peak() -> int | None:
+    """In bytes. On Windows the parent asks psutil."""
+    if sys.platform == "win32":
+        return None
+    with suppress(OSError):  # Linux's ru_maxrss starts from the parent's
+        match = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        if match:
+            return int(match[1]) * 1024
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
