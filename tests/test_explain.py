@@ -74,7 +74,7 @@ def test_the_one_rounded_run_of_a_gross_fault_is_repeated_while_it_is_explained(
         big=np.float32(64),
     )
     assert explained(model, standin(fault="is wrong", op="Softsign")).culprit.nodes == ("y",)
-    whole = [step for graph, _, _, steps, *_ in runs if not graph.reference.whole for step in steps]
+    whole = [step for graph, _, _, steps in runs if not graph.reference.whole for step in steps]
     assert whole.count(Step(0)) == 2
 
 

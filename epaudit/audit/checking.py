@@ -91,9 +91,7 @@ def start_checks(
 
 def _draw_ahead(case: Case, building: Sequence[Configuration]) -> None:
     """While providers load and compile, the idle reference begins on the envelopes they need."""
-    for each in building:
-        if each.traits is not CPU:
-            case.envelope.prepare(each.rounding)
+    case.envelope.prepare(sorted({each.rounding for each in building if each.traits is not CPU}))
     coarse = {each.rounding for each in building if each.traits.nvidia} - {"fp32"}
     if coarse and case.executor.graphics().gpus:
         wanted = list(itertools.product(case.samples[: case.threads], sorted(coarse)))

@@ -32,11 +32,22 @@ class DrawnEnvelope:
 
     `varying` are the outputs in which the reference has not repeated itself. `off_grid` is for
     inputs that a target has rounded already. Unless it `draws`, the fallback tolerance judges,
-    which is quick, and good for a first look.
+    which is quick, and good for a first look. `answers` are the reference's, where it is steady.
     """
 
-    def __init__(self, reference: Reference, off_grid: bool = False, draws: bool = True) -> None:
+    def __init__(
+        self,
+        reference: Reference,
+        off_grid: bool = False,
+        draws: bool = True,
+        answers: Mapping[Call, Path] | None = None,
+    ) -> None:
         self.reference, self.off_grid, self._draws = reference, off_grid, draws
+        self.answers = answers or {}
+        self._answer_bytes = max((file.stat().st_size for file in self.answers.values()), default=0)
+        # The workers that draw side by side. A further one only pays where calls are heavy.
+        is_heavy = reference.is_heavy or self._answer_bytes > _HEAVY_ANSWER
+        self.lanes = reference.executor.abreast(reference.configuration.size) if is_heavy else 1
         self.problem = "" if (model := reference.proto) else "a .ort model cannot be edited"
         self.varying: set[str] = set()
         self.operators = {node.op_type for node in graph.all_nodes(model.graph)} if model else set()
@@ -47,23 +58,12 @@ class DrawnEnvelope:
         self.choices: Mapping[str, Choice] = choices(model) if model else {}
         self._drawn: dict[tuple[Call, Rounding, Step], Draw | None] = {}
         self._moved: dict[tuple[Call, Rounding, Step], tuple[Path, float]] = {}  # with its seconds
-        self._rounded = RoundedGraph(reference, off_grid)
+        busy = min(self.lanes, len(self.answers))
+        self._rounded = RoundedGraph(reference, off_grid, self.lanes, busy)
         self._bases: dict[Call, Path] = {}
-        self.answers: Mapping[Call, Path] = {}  # the reference's, where a case has them
         self._reaches: dict[Rounding, dict[str, float]] = {}
         self._lock = threading.Lock()
         self._turns: dict[object, threading.RLock] = defaultdict(threading.RLock)
-
-    @cached_property
-    def lanes(self) -> int:
-        """The workers that draw side by side. A further one only pays where calls are heavy."""
-        reference = self.reference
-        is_heavy = reference.is_heavy or self._answer_bytes > _HEAVY_ANSWER
-        return reference.executor.abreast(reference.configuration.size) if is_heavy else 1
-
-    @property
-    def _answer_bytes(self) -> int:
-        return max((file.stat().st_size for file in self.answers.values()), default=0)
 
     @cached_property
     def _jumps(self) -> list[NodeProto]:
@@ -124,11 +124,14 @@ class DrawnEnvelope:
             if seconds < SLOW_SECONDS:
                 self.draw(*key)
 
-    def prepare(self, rounding: Rounding) -> None:
-        """Write the graph that rounds. At fp32, a few values mostly pass without a draw."""
-        if not self.problem and (rounding != "fp32" or self._answer_bytes > _LIGHT_ANSWER):
+    def prepare(self, roundings: Iterable[Rounding]) -> None:
+        """Write the graphs that round, and open the first. At fp32, a few values need no draw."""
+        likely = [r for r in roundings if r != "fp32" or self._answer_bytes > _LIGHT_ANSWER]
+        if likely and not self.problem:
             with suppress(RunFailed):  # a draw will say so
-                self._rounded.written(rounding, Step(0))
+                for rounding in likely:
+                    self._rounded.written(rounding, Step(0))
+                self._rounded.open(likely[0], Step(0))
 
     def of(self, reference: Reference) -> "DrawnEnvelope":
         """That of another graph, for the same calls."""
@@ -175,15 +178,9 @@ class DrawnEnvelope:
                 draw = Draw(draw.base, self.reference.executor.save(ordered | scores))
         return Draw(draw.base, draw.moved, frozenset(varying)) if varying else draw
 
-    def _run(
-        self, call: Call, rounding: Rounding, steps: list[Step]
-    ) -> tuple[tuple[Path, ...], float]:
-        busy = min(self.lanes, len(self.answers))
-        return self._rounded.run(call, rounding, steps, self.lanes, busy)
-
     def _first_run(self, call: Call, rounding: Rounding, step: Step) -> tuple[Path, float]:
         if (key := (call, rounding, step)) not in self._moved:
-            (moved,), seconds = self._run(call, rounding, [step])
+            (moved,), seconds = self._rounded.run(call, rounding, [step])
             self._moved[key] = moved, seconds
         return self._moved[key]
 
@@ -193,7 +190,7 @@ class DrawnEnvelope:
         """
         with self._turn(call):
             if not (base := self._bases.get(call)):
-                (base,), _ = self._run(call, rounding, [UNROUNDED])
+                (base,), _ = self._rounded.run(call, rounding, [UNROUNDED])
                 self._bases[call] = base
             return base
 
@@ -211,7 +208,7 @@ class DrawnEnvelope:
         self, call: Call, rounding: Rounding, step: Step, draw: Draw, bases: int
     ) -> set[str]:
         # A race shows in one run of a pair; stale memory, in the unrounded run after others.
-        again, _ = self._run(call, rounding, [step, *[UNROUNDED] * bases])
+        again, _ = self._rounded.run(call, rounding, [step, *[UNROUNDED] * bases])
         varying = set().union(*map(unsteady, (draw.moved, *[draw.base] * bases), again))
         for file in set(again):
             file.unlink()

@@ -145,8 +145,8 @@ def _steadied(reference: Reference, run: Run, seconds: float) -> tuple[Run, Draw
         alone = reference.on_one_thread()
         if not (steady := executor.execute(alone.configuration, run.workload)).failure:
             reference, run = alone, steady
-    (envelope := DrawnEnvelope(reference)).varying.update(varying)
-    envelope.answers = {} if varying else dict(zip(run.workload.calls, run.outputs, strict=True))
+    answers = {} if varying else dict(zip(run.workload.calls, run.outputs, strict=True))
+    (envelope := DrawnEnvelope(reference, answers=answers)).varying.update(varying)
     return run, envelope
 
 

@@ -1,6 +1,6 @@
 """A generation as a case: each step is a sample, held to the rounding that the loop gathers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -32,11 +32,10 @@ class LoopEnvelope(DrawnEnvelope):
     there, and the weights once in place of once for each step.
     """
 
-    lanes = 1  # one draw serves many steps
-
     def __init__(self, loop: Loop, script: Script, rerun: Rerun | None) -> None:
         super().__init__(loop)
         self.loop, self.script, self.rerun = loop, script, rerun
+        self.lanes = 1  # one draw serves many steps
         self._logits: dict[object, Logits] = {}
 
     def of(self, reference: Reference) -> DrawnEnvelope:
@@ -54,11 +53,12 @@ class LoopEnvelope(DrawnEnvelope):
         parts["decoder"] = self.rerun.plain[0]
         return {role: RoundedGraph(part) for role, part in parts.items()}, self.rerun.logits
 
-    def prepare(self, rounding: Rounding) -> None:
-        """Those of all its parts."""
+    def prepare(self, roundings: Iterable[Rounding]) -> None:
+        """Write those of all its parts."""
         with self._turn(None), suppress(RunFailed):
-            for part in self._parts[0].values():
-                part.written(rounding, Step(0))
+            for rounding in roundings:
+                for part in self._parts[0].values():
+                    part.written(rounding, Step(0))
 
     def glance(self, call: Call, rounding: Rounding) -> None:
         """Its draws have no repeats to save."""
