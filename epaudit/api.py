@@ -22,9 +22,9 @@ from epaudit.core.run import RunFailed
 from epaudit.errors import EpauditError
 from epaudit.files import StrPath, check_destinations
 from epaudit.frozen import replace
+from epaudit.generation.dispatch import pipeline_for
 from epaudit.generation.export import open_model
 from epaudit.generation.fetching import fetched
-from epaudit.generation.pipeline import LoopPipeline, pipeline_for
 from epaudit.model import graph
 from epaudit.model.load import load_model
 from epaudit.model.weights import save_model
@@ -100,6 +100,7 @@ def bisect(
 
 def fix(model: Model, output: StrPath, inputs: Sources | None = None, **keywords: Any) -> Repair:
     """Write a model that is clean on one target. Where there is none, nothing is written."""
+    from epaudit.generation.pipeline import LoopPipeline
     from epaudit.repair.exports import repair_export
     from epaudit.repair.repairing import repair_model
 

@@ -6,14 +6,14 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import platformdirs
-
 from epaudit.errors import EpauditError
 
 StrPath = str | os.PathLike[str]
 
 
 def cache_folder() -> Path:
+    import platformdirs
+
     folder = os.environ.get("EPAUDIT_CACHE_DIR") or platformdirs.user_cache_path("epaudit", False)
     return Path(folder).absolute()
 

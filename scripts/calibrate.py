@@ -26,7 +26,7 @@ from closeness import TOLERANCES, all_close
 from tabulate import tabulate
 
 from epaudit.core.stored import read_values
-from epaudit.generation.pipeline import pipeline_for
+from epaudit.generation.dispatch import pipeline_for
 from epaudit.model import graph
 from epaudit.model.load import load_model
 from epaudit.options import Options

@@ -23,7 +23,7 @@ from epaudit.case.case import Case
 from epaudit.core.run import Call, RunFailed, Workload
 from epaudit.core.stored import read_values
 from epaudit.frozen import replace
-from epaudit.generation.pipeline import pipeline_for
+from epaudit.generation.dispatch import pipeline_for
 from epaudit.model.load import load_model
 from epaudit.options import Options
 from epaudit.runtime.executor import Executor

@@ -16,9 +16,9 @@ from epaudit.core.stored import read_values
 from epaudit.errors import EpauditError
 from epaudit.files import StrPath, check_destinations
 from epaudit.frozen import replace
+from epaudit.generation.dispatch import pipeline_for
 from epaudit.generation.export import open_model
 from epaudit.generation.fetching import fetched
-from epaudit.generation.pipeline import pipeline_for
 from epaudit.inputs.saving import check_suffix, save_samples
 from epaudit.inputs.sources import files_of
 from epaudit.model.proto import ModelProto

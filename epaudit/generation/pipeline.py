@@ -20,8 +20,7 @@ from epaudit.generation import consistency
 from epaudit.generation.agreement import generation_of
 from epaudit.generation.case import LoopCase
 from epaudit.generation.consistency import Consistency
-from epaudit.generation.export import Export, open_model
-from epaudit.generation.fetching import fetched
+from epaudit.generation.export import Export
 from epaudit.generation.generating import generated
 from epaudit.generation.loop import Loop
 from epaudit.generation.prompts import Prompts, plan_prompts, with_another
@@ -30,7 +29,6 @@ from epaudit.generation.script import Script, Writer
 from epaudit.generation.steps import Examination
 from epaudit.generation.vocabulary import Vocabulary
 from epaudit.generation.wiring import Wiring
-from epaudit.model.load import Model
 from epaudit.options import Options, spellings
 from epaudit.records import Coverage, Generation, TargetResult, Verdict
 from epaudit.runtime.executor import Executor
@@ -44,20 +42,10 @@ _FOR_ONE_GRAPH = (
 )
 
 
-def pipeline_for(executor: Executor, model: Model, options: Options) -> Pipeline:
-    """That of a loop for an export, and the usual one for a single graph."""
-    original = None
-    if options.against:
-        is_export = isinstance(model, Export)
-        is_split = isinstance(model, Export) and "first" in model.parts
-        original = open_model(fetched(options.against, is_export), is_export, is_split)
-    if not isinstance(model, Export):
-        if isinstance(original, Export):
-            raise EpauditError(
-                f"{original.path} is a folder and {model.path.name} one graph; give two of a kind"
-            )
-        return Pipeline(plan_subject(executor, model, original, options), options)
-    assert original is None or isinstance(original, Export)
+def loop_pipeline(
+    executor: Executor, model: Export, original: Export | None, options: Options
+) -> "LoopPipeline":
+    """Of an export, or of a copy of one."""
     _check(model, original, options)
     wiring = Wiring(original or model)
     parts = {

@@ -12,8 +12,9 @@ from epaudit.core.stored import read_values
 from epaudit.errors import EpauditError
 from epaudit.frozen import replace
 from epaudit.generation.case import LoopCase
+from epaudit.generation.dispatch import pipeline_for
 from epaudit.generation.export import Export, open_model
-from epaudit.generation.pipeline import LoopPipeline, pipeline_for
+from epaudit.generation.pipeline import LoopPipeline
 from epaudit.generation.steps import stored_calls, telling_samples, usual_samples
 from epaudit.options import Options
 from epaudit.records import Repair

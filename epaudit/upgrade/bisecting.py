@@ -19,7 +19,7 @@ from epaudit.case.case import Case
 from epaudit.case.sampling import sample_case
 from epaudit.errors import EpauditError
 from epaudit.frozen import replace
-from epaudit.generation.pipeline import pipeline_for
+from epaudit.generation.dispatch import pipeline_for
 from epaudit.model.load import Model, load_model
 from epaudit.options import Options
 from epaudit.privacy import shareable

@@ -17,7 +17,8 @@ from epaudit.core.run import Call, Run, Workload
 from epaudit.core.stored import read_values
 from epaudit.errors import EpauditError
 from epaudit.frozen import replace
-from epaudit.generation.pipeline import LoopPipeline, pipeline_for
+from epaudit.generation.dispatch import pipeline_for
+from epaudit.generation.pipeline import LoopPipeline
 from epaudit.generation.prompts import Prompt, Prompts
 from epaudit.options import Options
 from epaudit.records import APPLICATION, Audit, Difference, History, TargetResult, Upgrade, Verdict
