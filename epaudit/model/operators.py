@@ -14,6 +14,12 @@ CONTRACTIONS = _names("""
     MatMulNBits
 """)
 
+# Other sums, which lose digits where they are long; by what they run over.
+ALONG_AXES = _names("CumSum ReduceSum ReduceMean ReduceSumSquare ReduceL1 ReduceL2 ReduceLogSumExp")
+OVER_MAPS = _names("GlobalAveragePool InstanceNormalization GroupNormalization")
+OVER_ROWS = _names("Softmax LogSoftmax LayerNormalization LpNormalization")
+SUMMING = ALONG_AXES | OVER_MAPS | OVER_ROWS
+
 _ACCUMULATING = _names("Reduce Pool Normalization Softmax CumSum LRN Loss")  # parts of names
 
 # These pass their first input's elements on unchanged.

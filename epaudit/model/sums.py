@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from epaudit.model import graph
 from epaudit.model.builder import Builder
+from epaudit.model.operators import ALONG_AXES, OVER_MAPS, OVER_ROWS, SUMMING
 from epaudit.model.proto import NodeProto
 from epaudit.model.signature import Dims, Slot
 from epaudit.model.weights import to_array
@@ -19,13 +20,6 @@ _LONG = 1 << 13  # terms. Fewer lose no more than the rounding of their inputs s
 _OTHER_ORDERS = 4.0
 _LOST_BY_TERM = 2.0**-29  # at most, as a share of the result. More is a fault of the reference
 _FINITE = 1e30
-_ALONG_AXES = {
-    "CumSum",
-    *(f"Reduce{n}" for n in ("Sum", "Mean", "SumSquare", "L1", "L2", "LogSumExp")),
-}
-_OVER_MAPS = {"GlobalAveragePool", "InstanceNormalization", "GroupNormalization"}
-_OVER_ROWS = {"Softmax", "LogSoftmax", "LayerNormalization", "LpNormalization"}
-_SUMMING = _ALONG_AXES | _OVER_MAPS | _OVER_ROWS
 
 
 class Sums:
@@ -38,14 +32,14 @@ class Sums:
 
     def may_be_long(self, node: NodeProto) -> bool:
         """Ask before its inputs are replaced."""
-        if node.op_type not in _SUMMING or node.domain not in ("", "ai.onnx"):
+        if node.op_type not in SUMMING or node.domain not in ("", "ai.onnx"):
             return False
         if node.op_type == "GroupNormalization" and self.build.opset < 21:  # a withdrawn form
             return False
         if (slot := self.slots.get(node.input[0])) is None or slot.dtype != "float32":
             return False
         # Every transformer sums rows whose length it does not state, and those are short.
-        is_row = node.op_type in _OVER_ROWS or (not slot.dims and self._axes(node) == [-1])
+        is_row = node.op_type in OVER_ROWS or (not slot.dims and self._axes(node) == [-1])
         unstated = 1 if is_row else math.inf
         summed = self._summed(node, slot.dims) if slot.dims else (None,)
         return math.prod(size if isinstance(size, int) else unstated for size in summed) > _LONG
@@ -53,7 +47,7 @@ class Sums:
     def lost(self, node: NodeProto) -> str:
         """How far another order of adding may move its result."""
         build = self.build
-        again = self._of_maps(node) if node.op_type in _OVER_MAPS else self._in_float64(node)
+        again = self._of_maps(node) if node.op_type in OVER_MAPS else self._in_float64(node)
         own, exact = build.clip(node.output[0], _FINITE), build.clip(again, _FINITE)
         terms = build.cast(build.op("Size", node.input[0]), "float32")
         share = build.op("Mul", terms, build.scalar(_LOST_BY_TERM))
@@ -62,16 +56,16 @@ class Sums:
         return build.op("Max", build.op("Min", lost, most), build.op("Neg", most))
 
     def _summed(self, node: NodeProto, dims: Dims) -> Dims:
-        if node.op_type in _OVER_MAPS:
+        if node.op_type in OVER_MAPS:
             return dims[1:] if node.op_type == "GroupNormalization" else dims[2:]
-        if node.op_type in _OVER_ROWS:
+        if node.op_type in OVER_ROWS:
             is_old = self.build.opset < 13 and "Softmax" in node.op_type
             axis = given.i if (given := graph.attribute(node, "axis")) else 1 if is_old else -1
             return dims[axis:] if is_old or "Layer" in node.op_type else dims[axis:][:1]
         return tuple(dims[axis % len(dims)] for axis in self._axes(node)) or dims
 
     def _axes(self, node: NodeProto) -> list[int]:
-        if node.op_type in _ALONG_AXES and node.input[1:] and node.input[1] in self.constants:
+        if node.op_type in ALONG_AXES and node.input[1:] and node.input[1] in self.constants:
             return list(map(int, to_array(self.constants[node.input[1]]).flat))
         return list(given.ints) if (given := graph.attribute(node, "axes")) else []
 
