@@ -14,7 +14,7 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from epaudit.core.configuration import UNOPTIMISED, Configuration
-from epaudit.core.run import Call, Run, Workload
+from epaudit.core.run import Call, Failure, Run, RunFailed, Workload, salvaged
 from epaudit.core.stored import read_values
 from epaudit.explain.experiments import minimise
 from epaudit.model.cutting import Cutter
@@ -268,3 +268,14 @@ def test_sequences_maps_and_absent_values_survive_a_file(tmp_path):
     }
     wire.write(tmp_path / "values", values)
     assert repr(read_values(tmp_path / "values")) == repr(values)
+
+
+@given(st.integers(0, 20), st.sets(st.integers(0, 20)))
+def test_only_the_bad_items_of_a_batch_are_lost(count, bad):
+    def squares(some):
+        if bad.intersection(some):
+            raise RunFailed(Failure("error", "run", "a wrong shape"))
+        return {item: item**2 for item in some}
+
+    right = {item: item**2 for item in range(count) if item not in bad}
+    assert salvaged(squares, [list(range(count))]) == right

@@ -8,9 +8,16 @@ import pytest
 from graphs import normal
 
 import epaudit
+from epaudit.audit.targets import plan_reference
+from epaudit.case.envelope import DrawnEnvelope
 from epaudit.case.rounded import RoundedGraph
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import Call, Run, Workload
+from epaudit.model.load import load_model
+from epaudit.model.rounding import Step
+from epaudit.options import Options
+from epaudit.runtime.executor import Executor
+from epaudit.runtime.workers import Worker
 from epaudit.verdict.draws import Draw
 from epaudit.verdict.judge import judge
 from epaudit.verdict.spread import flatten, measure
@@ -250,3 +257,14 @@ def test_draws_that_do_not_run_leave_the_others_to_be_taken(tmp_path):
     once = Workload((Call(()),))
     runs = (Run(Configuration(tmp_path), once, (tmp_path / name,)) for name in ("right", "got"))
     assert judge(*runs, envelope).verdict == "noise"
+
+
+def test_a_draw_uses_the_session_that_was_prepared_for_it(tmp_path, monkeypatch):
+    asked, ask = [], Worker.ask
+    with Executor(60) as executor:
+        reference = plan_reference(executor, load_model(graphs.saved(tmp_path, MATMUL)), Options())
+        envelope = DrawnEnvelope(reference)
+        envelope.prepare(["tf32"])
+        monkeypatch.setattr(Worker, "ask", lambda *a, **k: asked.append(a[1]) or ask(*a, **k))
+        assert envelope.draw(Call((executor.save({"x": X}),)), "tf32", Step(0))
+    assert set(asked) == {"call"}

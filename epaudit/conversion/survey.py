@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from epaudit.case.case import Case
 from epaudit.case.envelope import DrawnEnvelope
 from epaudit.case.reference import Reference
 from epaudit.conversion.matching import Probes, anchors_of, guessed
-from epaudit.core.run import Call, RunFailed, Workload
+from epaudit.core.run import Call, Workload, salvaged
 from epaudit.core.stored import read_values
 from epaudit.frozen import replace
 from epaudit.model import graph
@@ -148,14 +149,8 @@ class Survey:
         self.results = self._checked(self.pairing)
 
     def _checked(self, pairing: Pairing) -> Results:
-        pending = [[segment for segment in pairing.segments if segment not in self._known]]
-        self._known |= dict.fromkeys(pending[0])
-        while pending:
-            some = pending.pop()
-            try:
-                self._known |= self._judged(pairing, some) if some else {}
-            except RunFailed:  # one tensor of the wrong shape must not hide the others
-                pending += [some[: len(some) // 2], some[len(some) // 2 :]] if some[1:] else []
+        new = [segment for segment in pairing.segments if segment not in self._known]
+        self._known |= dict.fromkeys(new) | salvaged(partial(self._judged, pairing), [new])
         return {s: result for s in pairing.segments if (result := self._known[s])}
 
     def _judged(self, pairing: Pairing, segments: Sequence[Segment]) -> Results:

@@ -1,8 +1,8 @@
 """A workload, and the run that a configuration makes of it. Values stay on disk, in files."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from msgspec import Struct
 
@@ -11,6 +11,9 @@ from epaudit.records import Cost, Placement, Runtime, Symptom
 
 if TYPE_CHECKING:  # workers start before numpy is loaded
     from epaudit.model.signature import Slot
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 Stage = Literal["start", "open", "run"]  # "start": the provider is not running at all
 
@@ -83,6 +86,18 @@ class RunFailed(Exception):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
         self.failure = failure
+
+
+def salvaged(job: Callable[[list[K]], Mapping[K, V]], batches: Iterable[list[K]]) -> dict[K, V]:
+    """What the job makes of each batch. One that fails is halved, to lose only its bad items."""
+    results: dict[K, V] = {}
+    for some in filter(None, batches):
+        try:
+            results |= job(some)
+        except RunFailed:
+            middle = len(some) // 2
+            results |= salvaged(job, [some[:middle], some[middle:]] if middle else [])
+    return results
 
 
 class Run(Struct, frozen=True):

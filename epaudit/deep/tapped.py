@@ -11,7 +11,7 @@ from epaudit.case.case import Case
 from epaudit.case.cuts import Cuts
 from epaudit.case.envelope import DrawnEnvelope
 from epaudit.core.configuration import Configuration
-from epaudit.core.run import Call, RunFailed, Workload
+from epaudit.core.run import Call, RunFailed, Workload, salvaged
 from epaudit.core.stored import read_values
 from epaudit.deep.cones import Cone, independent
 from epaudit.deep.findings import WrongNodes
@@ -44,15 +44,8 @@ class Tapped:
 
     def judged(self, cones: list[Cone]) -> dict[Cone, OutputResult | None]:
         """The worst output of each, in order. None where the reference cannot run it."""
-        results: dict[Cone, OutputResult | None] = dict.fromkeys(cones)
-        pending = independent(self.cuts.cutter, cones)
-        while pending:
-            some = pending.pop()
-            try:
-                results |= self._judged(some)
-            except RunFailed:  # one tensor of the wrong shape must not hide the others
-                pending += [some[::2], some[1::2]] if some[1:] else []
-        return results
+        results = salvaged(self._judged, independent(self.cuts.cutter, cones))
+        return {cone: results.get(cone) for cone in cones}
 
     def accumulated(self) -> dict[str, float]:
         """Each tensor's relative error against a run of the reference alone."""
