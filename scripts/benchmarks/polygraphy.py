@@ -64,9 +64,6 @@ def culprit(bench: Bench) -> Iterator[Row]:
     next(node for node in model.graph.node if node.name == SWAPPED).input.reverse()
     onnx.save(model, path := bench.folder / "swapped.onnx")
     _write_inputs(bench, path)
-    ours = bench.compare(path, "--env", python, "--inputs", "inputs.npz", "-t", "cpu")
-    yield bench.row("swapped Sub", ours) | bench.found()
-
     (bench.folder / "check.py").write_text(CHECK)
     shapes = " ".join(f"{value.name}:[1,128]" for value in model.graph.input)
     recipe = (
@@ -78,9 +75,13 @@ def culprit(bench: Bench) -> Iterator[Row]:
         "debug reduce folded.onnx -o reduced.onnx --mode=bisect --load-inputs "
         f"layerwise_inputs.json --check {shlex.quote(str(python))} check.py",
     )
-    commands = [_polygraphy(python, line) for line in recipe]
-    (row,) = bench.rows("swapped Sub", {"Polygraphy": commands}, repeats=1)
-    yield row | {"found": f"{len(onnx.load(bench.folder / 'reduced.onnx').graph.node)} nodes"}
+    tools = {
+        "Polygraphy": [_polygraphy(python, line) for line in recipe],
+        "epaudit": [bench.compare(path, "--env", python, "--inputs", "inputs.npz", "-t", "cpu")],
+    }
+    theirs, ours = bench.rows("swapped Sub", tools)
+    yield ours | bench.found()
+    yield theirs | {"found": f"{len(onnx.load(bench.folder / 'reduced.onnx').graph.node)} nodes"}
 
 
 def _polygraphy(python: Path, arguments: str) -> Command:
