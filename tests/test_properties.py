@@ -270,6 +270,20 @@ def test_sequences_maps_and_absent_values_survive_a_file(tmp_path):
     assert repr(read_values(tmp_path / "values")) == repr(values)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_large_tensor_is_its_readers_own(tmp_path, dtype):
+    """It is mapped, here from an odd offset."""
+    large = np.resize(np.arange(251).astype(dtype_of(dtype)), (3, 3 << 20))
+    stored = wire.Bits(dtype, large.view("uint16")) if dtype in wire.FOREIGN else large
+    wire.write(file := tmp_path / "values", {"odd": np.ones(3, bool), "large": [stored]})
+    read_values(file)["large"][0][:] = 0
+    (again,) = read_values(file)["large"]
+    file.unlink()
+    assert type(again) is np.ndarray
+    assert identical(large, again)
+    assert measure(flatten(large), flatten(again)).differing == 0
+
+
 @given(st.integers(0, 20), st.sets(st.integers(0, 20)))
 def test_only_the_bad_items_of_a_batch_are_lost(count, bad):
     def squares(some):

@@ -1,5 +1,7 @@
 """Values files as the main process reads them, with the element types that numpy lacks."""
 
+import math
+import sys
 from collections.abc import Container, Iterable
 from pathlib import Path
 
@@ -11,12 +13,19 @@ from epaudit.worker import wire
 
 Shapes = dict[str, tuple[int, ...]]
 
+# Bytes. Each mapped tensor holds a file open, and Windows will not remove such a file.
+_MOST_COPIED = math.inf if sys.platform == "win32" else 16 << 20
+
 
 def read_values(files: Path | Iterable[Path], names: Container[str] | None = None) -> Values:
     values: Values = {}
     for file in [files] if isinstance(files, Path) else files:
-        values = wire.read(file, names, lambda name, bits: bits.view(dtype_of(name))) | values
+        values = wire.read(file, names, _viewed, _MOST_COPIED) | values
     return values
+
+
+def _viewed(dtype: str, bits: Array) -> Array:
+    return bits.view(dtype_of(dtype))
 
 
 def read_row(file: Path, name: str, index: tuple[int, ...]) -> Array:

@@ -95,11 +95,15 @@ def check(path: Path) -> None:
 
 
 def read(
-    path: Path, names: Container[str] | None = None, foreign: Callable[[str, Any], Any] = Bits
+    path: Path,
+    names: Container[str] | None = None,
+    foreign: Callable[[str, Any], Any] = Bits,
+    most_copied: float = math.inf,
 ) -> dict[str, Any]:
+    """A tensor of more bytes than `most_copied` is mapped. Changing it leaves the file as it is."""
     wanted = {n: entry for n, entry in manifest(path).items() if names is None or n in names}
     with path.open("rb") as file:
-        return {name: _get(file, entry, foreign) for name, entry in wanted.items()}
+        return {name: _get(file, entry, foreign, most_copied) for name, entry in wanted.items()}
 
 
 def _put(file: IO[bytes], value: Any) -> Any:
@@ -118,17 +122,22 @@ def _put(file: IO[bytes], value: Any) -> Any:
     return entry
 
 
-def _get(file: IO[bytes], entry: Any, foreign: Callable[[str, Any], Any]) -> Any:
+def _get(
+    file: IO[bytes], entry: Any, foreign: Callable[[str, Any], Any], most_copied: float
+) -> Any:
     if entry is None:
         return None
     if "items" in entry:
-        return [_get(file, item, foreign) for item in entry["items"]]
+        return [_get(file, item, foreign, most_copied) for item in entry["items"]]
     if "keys" in entry:
-        return dict(zip(entry["keys"], _get(file, entry["values"], foreign).tolist()))
+        return dict(zip(entry["keys"], _get(file, entry["values"], foreign, most_copied).tolist()))
     dtype, shape = entry["dtype"], entry["shape"]
     if dtype == "string":
         return np.array(entry["strings"], object).reshape(shape)
-    file.seek(entry["offset"])
-    stored = container(dtype) if dtype in FOREIGN else dtype
-    array = np.fromfile(file, stored, math.prod(shape)).reshape(shape)
+    stored = np.dtype(container(dtype) if dtype in FOREIGN else dtype)
+    if math.prod(shape) * stored.itemsize > most_copied:
+        array = np.asarray(np.memmap(file.name, stored, "c", entry["offset"], tuple(shape)))
+    else:
+        file.seek(entry["offset"])
+        array = np.fromfile(file, stored, math.prod(shape)).reshape(shape)
     return foreign(dtype, array) if dtype in FOREIGN else array
