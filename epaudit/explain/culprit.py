@@ -24,6 +24,7 @@ from epaudit.records import Culprit, CulpritNode, LayerCost
 from epaudit.runtime.workspace import OutOfTime
 
 _DRAWN_NODES = 40
+_FUSED = 16  # so few nodes may well be one fusion, of which no half shows the fault
 _TO_GUESS = 0.4  # of the time that is left
 
 
@@ -145,14 +146,15 @@ class _Search:
 
     def _shrink(self, nodes: list[int]) -> list[int]:
         # Halves first: each success halves the cost of all later probes.
-        while len(nodes) > 4 and (smaller := half(nodes, self._fails)):
+        while len(nodes) > _FUSED and (smaller := half(nodes, self._fails)):
             nodes = smaller
         lengths = range(1, len(nodes))
         nodes = nodes[: 1 + bisect_left(lengths, True, key=lambda n: self._fails(nodes[:n]))]
         lengths = range(1, len(nodes))
         nodes = nodes[-1 - bisect_left(lengths, True, key=lambda n: self._fails(nodes[-n:])) :]
-        nodes = minimise(nodes, self._fails, finest=1 if len(nodes) <= FEW else len(nodes) // 8)
-        return minimise(nodes, self._fails) if len(nodes) <= FEW else nodes
+        finest, singly = 1 if len(nodes) <= FEW else len(nodes) // 8, len(nodes) <= _FUSED
+        nodes = minimise(nodes, self._fails, finest, singly)
+        return minimise(nodes, self._fails, 1, singly) if len(nodes) <= FEW else nodes
 
     def _fails(self, chosen: Sequence[int]) -> bool:
         key = tuple(chosen)

@@ -67,9 +67,14 @@ class Experiments:
         )
 
 
-def minimise(items: Sequence[T], holds: Callable[[list[T]], bool], finest: int = 1) -> list[T]:
-    """Drop ever smaller runs of `items`, down to runs of `finest`, while `holds` stays true."""
-    kept, run = list(items), len(items)
+def minimise(
+    items: Sequence[T], holds: Callable[[list[T]], bool], finest: int = 1, singly: bool = False
+) -> list[T]:
+    """Drop ever smaller runs of `items`, down to runs of `finest`, while `holds` stays true.
+
+    Dropping them `singly` is quicker where most are needed.
+    """
+    kept, run = list(items), 2 if singly else len(items)
     while run > finest and len(kept) > 1:
         run = max(finest, min(run, len(kept)) // 2)
         for start in reversed(range(0, len(kept), run)):

@@ -250,7 +250,7 @@ def _border(wrong: Array) -> Pattern | None:
         share = 1 - (height - 2 * depth) * (width - 2 * depth) / plane.size
         is_thin = 4 * depth <= min(height, width) and share ** int(wrong.sum()) < _CHANCE
         # One edge of a 3-D output is a column of a table rather than the border of a picture.
-        spans = min(np.unique(ys).size / height, np.unique(xs).size / width) > 0.5
+        spans = min(np.mean(np.any(plane, axis)) for axis in (0, 1)) > 0.5
         if is_thin and (spans or (wrong.ndim > 3 and axes[1] == last and ys.size >= 5)):
             words = f"only the border is wrong, {depth} deep, along axes {axes}"
             return Pattern(kind="border", summary=words, axes=axes, value=depth)
