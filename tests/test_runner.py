@@ -10,10 +10,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import graphs
+import numpy as np
 import psutil
 import pytest
 
 import epaudit
+from epaudit.core.configuration import Configuration
+from epaudit.core.run import Call, Workload
+from epaudit.model.builder import make_model, make_node
+from epaudit.model.signature import Slot
 from epaudit.runtime.executor import Executor
 from epaudit.runtime.scratch import remove_abandoned
 
@@ -216,3 +221,21 @@ def test_memory_that_a_build_keeps_is_not_counted_for_the_next_session():
     plain, kept, after = map(int, subprocess.check_output([sys.executable, "-c", FREEING]).split())
     assert kept > plain + 100
     assert after < plain + 20
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_the_peak_of_an_earlier_session_is_not_a_measured_ones(tmp_path):
+    nodes = [make_node("Expand", ["x", "shape"], "wide"), make_node("ReduceMax", ["wide"], "y")]
+    slots = [Slot("x", "float32", (1,)), Slot("shape", "int64", (1,))]
+    model = make_model(nodes, slots, Slot("y", "float32", (1,)), {})
+    (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    with Executor(60) as executor:
+
+        def run(size, measure):
+            inputs = executor.save({"x": np.ones(1, "f4"), "shape": np.array([size])})
+            workload = Workload((Call((inputs,), 0),))
+            return executor.execute(Configuration(path), workload, measure=measure).succeeded()
+
+        first = run(1, True).cost.host_memory
+        run(20 << 20, False)  # 80 MB
+        assert run(1, True).cost.host_memory < first + (30 << 20)

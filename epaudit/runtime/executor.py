@@ -86,7 +86,7 @@ class Executor(Workspace):
     def release(self, reference: Configuration) -> None:
         """Free the memory of the session that a reference keeps open."""
         with self.pool.lease(reference) as worker:
-            worker.close_session()
+            worker.close_session(wholly=True)
 
     def execute(
         self, configuration: Configuration, workload: Pending, *, measure: bool = False
@@ -137,6 +137,8 @@ class Executor(Workspace):
         )
         whose = replace(configuration, is_reference=True) if borrows else configuration
         with self.pool.lease(whose, unmeasured=measure) as worker:
+            if measure:
+                worker.close_session(wholly=True)
             profiled = _ready(pending).samples if configuration.traits.profiles else ()
             with self._at_work(configuration):
                 run = open_session(worker, configuration, profiled)

@@ -79,11 +79,11 @@ class Worker:
             self._libraries, memory = usage["libraries"], usage["memory"]
         return replace(self.installed.runtime, libraries=self._libraries), memory
 
-    def close_session(self) -> None:
-        """Free the session's memory, even after the budget has ended."""
-        if self.opened and self.process.alive:
+    def close_session(self, wholly: bool = False) -> None:
+        """Even after the budget has ended. `wholly` also gives back what earlier ones left."""
+        if (self.opened or wholly) and self.process.alive:
             with suppress(RunFailed):
-                self.process.ask({"do": "close"}, self.workspace.timeout, "run")
+                self.process.ask({"do": "close", "wholly": wholly}, self.workspace.timeout, "run")
         self.opened = None
 
     def _start(self) -> None:
@@ -144,7 +144,7 @@ class Pool:
         self._idle = {key: w for key, w in self._idle.items() if not w.lane and w.process.alive}
         self._idle = dict(list(self._idle.items())[-_KEPT_WORKERS:])
         for worker in self._idle.values():
-            worker.close_session()
+            worker.close_session(wholly=True)
         return [worker.process for worker in self._idle.values()]
 
     def retire(self, configuration: Configuration) -> None:

@@ -33,6 +33,8 @@ else:
 
 Reply = dict[str, Any]
 
+_KEPT_BYTES = 256 << 20
+
 
 class Unwrappable(Exception):
     """A limit of ONNX Runtime's Python API."""
@@ -122,10 +124,11 @@ class Worker:
             "nodes": [(p.ep_name, n.op_type, n.name) for p in parts for n in p.get_nodes()],
         }
 
-    def close(self) -> Reply:
-        """Free the session."""
+    def close(self, wholly: bool = False) -> Reply:
+        """Free the session. Unless `wholly`, the next may reuse a small one's memory."""
         self.loop, self.held = Loop(), None
-        memory.reset_peak()
+        if wholly or (memory.peak() or 0) > _KEPT_BYTES:
+            memory.reset_peak()
         os.chdir(self.directory)
         return {}
 
