@@ -33,8 +33,6 @@ else:
 
 Reply = dict[str, Any]
 
-_KEPT_BYTES = 256 << 20
-
 
 class Unwrappable(Exception):
     """A limit of ONNX Runtime's Python API."""
@@ -100,7 +98,7 @@ class Worker:
         return {}
 
     def keep_freed(self) -> Reply:
-        """Give memory back only when a session is closed."""
+        """Give memory back only where `close` does."""
         memory.keep_freed()
         return {}
 
@@ -127,7 +125,7 @@ class Worker:
     def close(self, wholly: bool = False) -> Reply:
         """Free the session. Unless `wholly`, the next may reuse a small one's memory."""
         self.loop, self.held = Loop(), None
-        if wholly or (memory.peak() or 0) > _KEPT_BYTES:
+        if wholly or memory.has_grown():
             memory.reset_peak()
         os.chdir(self.directory)
         return {}

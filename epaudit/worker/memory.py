@@ -11,12 +11,18 @@ from pathlib import Path
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # parameters of mallopt
 _LARGE_BLOCK = 32 << 20  # glibc's own threshold rises as far as this
 _NEVER = -1
+_KEPT_BYTES = 256 << 20
 
 
 def keep_freed() -> None:
     """Until the next `reset_peak`, since new pages are slow to get."""
     _glibc("mallopt", _MMAP_THRESHOLD, _LARGE_BLOCK)
     _glibc("mallopt", _TRIM_THRESHOLD, _NEVER)
+
+
+def has_grown() -> bool:
+    """Whether it may hold too much freed memory to keep for the next session."""
+    return (peak() or 0) > _KEPT_BYTES
 
 
 def reset_peak() -> bool:
