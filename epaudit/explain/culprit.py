@@ -152,7 +152,8 @@ class _Search:
         nodes = nodes[: 1 + bisect_left(lengths, True, key=lambda n: self._fails(nodes[:n]))]
         lengths = range(1, len(nodes))
         nodes = nodes[-1 - bisect_left(lengths, True, key=lambda n: self._fails(nodes[-n:])) :]
-        finest, singly = 1 if len(nodes) <= FEW else len(nodes) // 8, len(nodes) <= _FUSED
+        finest = 1 if len(nodes) <= FEW else len(nodes) // 8
+        singly = len(nodes) <= _FUSED
         nodes = minimise(nodes, self._fails, finest, singly)
         return minimise(nodes, self._fails, 1, singly) if len(nodes) <= FEW else nodes
 
