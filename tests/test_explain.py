@@ -62,11 +62,22 @@ def test_the_large_cuts_of_a_gross_fault_take_no_rounded_runs(standin, monkeypat
     assert {size for size in sizes if size > FEW} == {400}
 
 
+@pytest.fixture
+def rounded_steps(monkeypatch):
+    """Those that the whole model was run with."""
+    seen, run = [], RoundedGraph.run
+
+    def noted(graph, call, rounding, steps):
+        seen.extend(() if graph.reference.whole else steps)
+        return run(graph, call, rounding, steps)
+
+    monkeypatch.setattr(RoundedGraph, "run", noted)
+    return seen
+
+
 def test_the_one_rounded_run_of_a_gross_fault_is_repeated_while_it_is_explained(
-    standin, monkeypatch
+    standin, rounded_steps
 ):
-    runs, run = [], RoundedGraph.run
-    monkeypatch.setattr(RoundedGraph, "run", lambda *given: runs.append(given) or run(*given))
     model = graphs.model(
         """(float[8, 4096] x) => (float[8, 128] y) {
             a = MatMul(x, w) b = Add(a, big) c = Sub(b, big) y = Softsign(c) }""",
@@ -74,25 +85,34 @@ def test_the_one_rounded_run_of_a_gross_fault_is_repeated_while_it_is_explained(
         big=np.float32(64),
     )
     assert explained(model, standin(fault="is wrong", op="Softsign")).culprit.nodes == ("y",)
-    whole = [step for graph, _, _, steps in runs if not graph.reference.whole for step in steps]
-    assert whole.count(Step(0)) == 2
+    assert rounded_steps.count(Step(0)) == 2
+
+
+def wrongly_fused(length, before, width=8):
+    """A chain that holds a layer norm whose Sub is turned round."""
+    steps = [f"v{i + 1} = {'Softsign' if i < 2 else 'Neg'}(v{i})" for i in range(length)]
+    steps[before] = f"""m = ReduceMean<axes=[-1]>(v{before}) c = Sub(m, v{before}) s = Pow(c, two)
+        v = ReduceMean<axes=[-1]>(s) e = Add(v, tiny) d = Sqrt(e) n = Div(c, d) g = Mul(n, gain)
+        v{before + 1} = Add(g, bias)"""
+    return graphs.model(
+        f"(float[4, {width}] v0) => (float[4, {width}] v{length}) {{ {' '.join(steps)} }}",
+        two=np.float32(2),
+        tiny=np.float32(1e-5),
+        gain=graphs.normal(width),
+        bias=graphs.normal(width, seed=1),
+    )
+
+
+def test_a_cure_on_the_cpu_that_is_within_the_floors_takes_no_rounded_run(rounded_steps):
+    result = explained(wrongly_fused(4, 2, width=1 << 17), None, "cpu", samples=1)
+    assert "LayerNormFusion" in result.faults[0].remedy.session["disabled_optimizers"]
+    assert rounded_steps == [Step(0)]
 
 
 @pytest.mark.parametrize("before", [0, 146, 150, 391])
 def test_a_wrong_fusion_is_found_in_a_long_graph_wherever_the_taps_fall(before):
     """With 146 nodes before it, a tap falls inside it, and so hides it."""
-    steps = [f"v{i + 1} = Softsign(v{i})" if i < 2 else f"v{i + 1} = Neg(v{i})" for i in range(392)]
-    steps[before] = f"""m = ReduceMean<axes=[-1]>(v{before}) c = Sub(m, v{before}) s = Pow(c, two)
-        v = ReduceMean<axes=[-1]>(s) e = Add(v, tiny) d = Sqrt(e) n = Div(c, d) g = Mul(n, gain)
-        v{before + 1} = Add(g, bias)"""
-    model = graphs.model(
-        f"(float[4, 8] v0) => (float[4, 8] v392) {{ {' '.join(steps)} }}",
-        two=np.float32(2),
-        tiny=np.float32(1e-5),
-        gain=graphs.normal(8),
-        bias=graphs.normal(8, seed=1),
-    )
-    culprit = explained(model, None, "cpu").culprit
+    culprit = explained(wrongly_fused(392, before), None, "cpu").culprit
     assert (culprit.nodes, culprit.minimal) == ((*"mcsvedng", f"v{before + 1}"), True)
 
 

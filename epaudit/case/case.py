@@ -9,6 +9,7 @@ from epaudit.case.envelope import DrawnEnvelope
 from epaudit.case.reference import Reference
 from epaudit.case.varying import Answered, Varier
 from epaudit.core.configuration import Configuration
+from epaudit.core.providers import CPU
 from epaudit.core.run import Call, Run, Workload
 from epaudit.frozen import replace
 from epaudit.records import InputInfo
@@ -111,8 +112,10 @@ class Case(Struct, frozen=True):
 
     def check(self, configuration: Configuration) -> Judgement:
         """Run the workload on this graph with the configuration's settings, and judge it."""
-        calls, rounding = self.workload.calls, configuration.rounding
-        # A cure will need what a gross fault did not, and the reference is idle meanwhile.
+        # A cure will need what a gross fault did not, and the reference is idle meanwhile. One with
+        # the reference's own kernels, though, mostly stays within the floors and needs no draw.
+        is_alike = configuration.traits is CPU and configuration.rounding == "fp32"
+        calls, rounding = () if is_alike else self.workload.calls, configuration.rounding
         with alongside(self.executor.start(self.envelope.complete, calls, rounding)):
             run = self.tested.attempt(configuration, self.workload)
         return self.judge(run)
