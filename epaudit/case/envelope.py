@@ -71,18 +71,13 @@ class DrawnEnvelope:
         if not self._draws or self.problem or self.operators.isdisjoint(operators.JUMPING):
             return []
         assert self.reference.proto
-        main, dtypes = self.reference.proto.graph, {}
-        with suppress(RunFailed):  # then every value may be a float
-            dtypes = dict(self.reference.dtypes)
+        main = self.reference.proto.graph
         varying = graph.input_dependents(main, through_shapes=False)
-
-        def jumps(node: NodeProto) -> bool:
-            to = graph.attribute(node, "to")
-            stays_float = to and type_name(to.i) in ("float16", "bfloat16", "float32", "float64")
-            floats = (n in varying and is_float(dtypes.get(n, "float")) for n in node.input)
-            return not stays_float and any(floats)
-
-        return [n for n in graph.all_nodes(main) if n.op_type in operators.JUMPING and jumps(n)]
+        nodes = [n for n in graph.all_nodes(main) if _steps(n) and not varying.isdisjoint(n.input)]
+        with suppress(RunFailed):  # then every value may be a float
+            dtypes = self.reference.dtypes if nodes else {}  # which takes a session
+            varying = {name for name in varying if is_float(dtypes.get(name, "float"))}
+        return [node for node in nodes if not varying.isdisjoint(node.input)]
 
     @property
     def jumps(self) -> bool:
@@ -216,3 +211,11 @@ class DrawnEnvelope:
         if varying:
             self._bases.pop(call, None)
         return varying
+
+
+def _steps(node: NodeProto) -> bool:
+    """Whether its output would move in steps, if it were given floats."""
+    if node.op_type not in operators.JUMPING:
+        return False
+    to = graph.attribute(node, "to")
+    return not (to and type_name(to.i) in ("float16", "bfloat16", "float32", "float64"))
