@@ -17,8 +17,10 @@ import pytest
 import epaudit
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import Call, Workload
+from epaudit.frozen import replace
 from epaudit.model.builder import make_model, make_node
 from epaudit.model.signature import Slot
+from epaudit.runtime.environments import find_environment
 from epaudit.runtime.executor import Executor
 from epaudit.runtime.scratch import remove_abandoned
 
@@ -239,3 +241,17 @@ def test_the_peak_of_an_earlier_session_is_not_a_measured_ones(tmp_path):
         first = run(1, True).cost.host_memory
         run(20 << 20, False)  # 80 MB
         assert run(1, True).cost.host_memory < first + (30 << 20)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_another_providers_libraries_are_not_counted_for_the_cpu(layers, standin):
+    env = standin(providers=[other := "OpenVINOExecutionProvider"], library_bytes=100 << 20)
+    with Executor(60) as executor:
+        cpu = Configuration(Path(layers), find_environment(str(env.python)))
+        workload = Workload((Call((executor.save({"x": graphs.normal(2, 16)}),), 0),))
+        first, loaded, again = (
+            executor.execute(each, workload, measure=True).succeeded().cost.host_memory
+            for each in (cpu, replace(cpu, provider=other), cpu)
+        )
+    assert loaded > first + (90 << 20)
+    assert abs(again - first) < 30 << 20

@@ -58,6 +58,7 @@ class Worker:
         self.held: Session | None = None
         self.loop = Loop()
         self.directory = Path.cwd()
+        self.meter = memory.Meter()
 
     def hello(self) -> Reply:
         """What this environment has installed."""
@@ -74,7 +75,7 @@ class Worker:
             "packages": loaded.packages(package.parent),
             "providers": ort.get_available_providers(),
             "plugins": loaded.plugins(),
-            "resets_peak": memory.reset_peak(),
+            "resets_peak": self.meter.resets,
             "lacks_ir": bool(frontends) and not any("_ir_" in name for name in frontends),
         }
 
@@ -104,11 +105,12 @@ class Worker:
 
     def usage(self) -> Reply:
         """The libraries that are loaded, and the peak memory."""
-        return {"libraries": loaded.libraries(), "memory": memory.peak()}
+        return {"libraries": loaded.libraries(), "memory": self.meter.read()}
 
     def open(self, model: str, settings: dict[str, Any], lists_nodes: bool) -> Reply:
         """Replace the session."""
         self.close()
+        self.meter.begin(settings["providers"][0][0] == "CPUExecutionProvider")
         if settings["directory"]:
             os.chdir(settings["directory"])
         self.held = AnyTypeSession(model, settings)

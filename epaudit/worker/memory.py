@@ -14,8 +14,26 @@ _NEVER = -1
 _KEPT_BYTES = 256 << 20
 
 
+class Meter:
+    """The peak of a session that opens right after a `reset_peak`, or as the process's first."""
+
+    def __init__(self) -> None:
+        self.resets = reset_peak()
+        self._at_start, self._has_others, self._foreign = peak() or 0, False, 0
+
+    def begin(self, is_cpu: bool) -> None:
+        """What other providers have loaded stays, but is no part of a CPU session."""
+        self._has_others |= not is_cpu
+        is_guest = is_cpu and self._has_others and self.resets
+        self._foreign = (peak() or 0) - self._at_start if is_guest else 0
+
+    def read(self) -> int | None:
+        """In bytes."""
+        return (whole := peak()) and whole - self._foreign
+
+
 def keep_freed() -> None:
-    """Until the next `reset_peak`, since new pages are slow to get."""
+    """From now on only `reset_peak` gives it back, since new pages are slow to get."""
     _glibc("mallopt", _MMAP_THRESHOLD, _LARGE_BLOCK)
     _glibc("mallopt", _TRIM_THRESHOLD, _NEVER)
 

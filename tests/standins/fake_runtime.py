@@ -32,6 +32,7 @@ RealSession, from_numpy = ort.InferenceSession, ort.OrtValue.ortvalue_from_numpy
 HOME = Path(sys.prefix)
 CONFIG = json.loads((HOME / "standin.json").read_text())
 FACTORS = itertools.cycle(1 + n / 100 for n in range(1, 8))
+LIBRARY = []  # what stays in memory after a session
 KNOWN = {
     CUDA: r"device_id|use_tf32|cudnn_conv_\w+|prefer_nhwc|enable_cuda_graph",
     TENSORRT: r"device_id|trt_\w+_(enable|fallback|path|shapes|level|exclude)",
@@ -137,6 +138,7 @@ class FakeSession(RealSession):
             entry = {"providers": providers, "tf32": os.environ.get("NVIDIA_TF32_OVERRIDE")}
             log.write(json.dumps(entry | {"pid": os.getpid()}) + "\n")
         sys.stderr.write(CONFIG.get("log", "").format_map(os.environ) + "\n")
+        LIBRARY.append(b"x" * CONFIG.get("library_bytes", 0))
         if CONFIG.get("refuses"):
             raise RuntimeError(CONFIG["refuses"])
         for name, options in providers:
