@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import json
 import shlex
 from collections.abc import Iterator
@@ -41,11 +42,12 @@ sys.exit(not all(numpy.allclose(a, b, atol=1e-3, rtol=1e-3) for a, b in zip(*res
 
 
 def providers(bench: Bench) -> Iterator[Row]:
-    """The CPU and OpenVINO, on one sample."""
+    """The CPU and OpenVINO, on one sample: given, of batch 1; or generated, which is of batch 2."""
     python = find_environment(OPENVINO).python
-    for name in ("resnet50", "minilm"):
-        _write_inputs(bench, model := bench.models / f"{name}.onnx")
-        flags = ("--inputs", "inputs.npz", "-t", "cpu", "-t", "openvino:fp32")
+    for is_given, name in itertools.product((True, False), ("resnet50", "minilm")):
+        _write_inputs(bench, model := bench.models / f"{name}.onnx", 1 if is_given else 2)
+        sample = ("--inputs", "inputs.npz") if is_given else ("--samples", "1")
+        flags = (*sample, "-t", "cpu", "-t", "openvino:fp32")
         run = f"run {shlex.quote(str(model))} --onnxrt --load-inputs inputs.json --providers"
         tools: dict[str, list[Command]] = {
             "epaudit": [bench.compare(model, "--env", python, *flags)],
@@ -55,7 +57,7 @@ def providers(bench: Bench) -> Iterator[Row]:
             ],
             "bare script": [[python, "-c", BARE, model, "inputs.npz"]],
         }
-        yield from bench.rows(name, tools)
+        yield from bench.rows(f"{name} {' '.join(sample)}", tools)
 
 
 def culprit(bench: Bench) -> Iterator[Row]:
@@ -88,10 +90,10 @@ def _polygraphy(python: Path, arguments: str) -> Command:
     return [python.with_name("polygraphy"), *shlex.split(arguments)]
 
 
-def _write_inputs(bench: Bench, model: Path) -> None:
+def _write_inputs(bench: Bench, model: Path, size: int = 1) -> None:
     """The same arrays as inputs.npz and, in Polygraphy's format, inputs.json."""
     batch = onnx.load(model).graph.input[0].type.tensor_type.shape.dim[0].dim_param
-    flags = ("-t", "cpu", "--no-explain", "--dim", f"{batch}=1", "--save-inputs", "inputs.npz")
+    flags = ("-t", "cpu", "--no-explain", "--dim", f"{batch}={size}", "--save-inputs", "inputs.npz")
     bench.once(bench.compare(model, *flags))
     encoded = {}
     for name, array in np.load(bench.folder / "inputs.npz").items():
