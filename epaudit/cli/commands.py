@@ -50,15 +50,12 @@ def _audit_all(name: Any, files: list[str], keywords: Keywords, *more: Any, **mo
     from epaudit.runtime.launching import early_workers
 
     default = keywords.get("env", "")
-    first = min(keywords.get("targets") or ["cpu"], key=lambda spec: spec.startswith("cpu"))
-    reference, target = (default, True), (first.partition("@")[2] or default, False)
-    # Any provider but the CPU's takes longer to build than the reference to answer.
-    sooner, later = (reference, target) if first.startswith("cpu") else (target, reference)
+    first = min(keywords.get("targets", ()), key=lambda spec: spec.startswith("cpu"), default="")
     with early_workers() as start:
         if "cluster" not in keywords:
-            start(*sooner)
+            start(default, True)  # first, so that it has answered before a target's memory peaks
             importlib.import_module("epaudit.runtime.executor")  # as long as that one takes
-            start(*later)
+            start(first.partition("@")[2] or default, False)
         from epaudit.cli.batches import audit_all
 
         return audit_all(name, files, keywords, _arguments(), *more, **model)

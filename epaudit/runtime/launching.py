@@ -31,7 +31,7 @@ def invocation(configuration: Configuration, script: Path, temporary: Path) -> I
     merged |= dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(temporary))
     merged.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads slow the start
     variables = {key: value for key, value in merged.items() if value is not None}
-    # The worker ignores this word. It makes each side take the one that was started for it.
+    # The worker ignores this word. It makes the reference take the one that was started first.
     role = ["reference"] * (script == WORKER and configuration.is_reference)
     return [str(environment.python), str(script), *role], variables
 
