@@ -219,6 +219,17 @@ freed(), memory.keep_freed(), freed(), memory.reset_peak(), print(memory.peak() 
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_reserved_memory_is_what_the_next_blocks_take():
+    code = """from epaudit.worker import memory
+memory.keep_freed(), print(memory.peak()), memory.reserve(96 << 20)
+blocks = [b"x" * (8 << 20) for _ in range(10)]
+print(memory.peak()), blocks.clear(), memory.reset_peak(), print(memory.peak())"""
+    before, used, after = map(int, subprocess.check_output([sys.executable, "-c", code]).split())
+    assert 75 << 20 < used - before < 105 << 20
+    assert after - before < 10 << 20
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 def test_memory_that_a_build_keeps_is_not_counted_for_the_next_session():
     plain, kept, after = map(int, subprocess.check_output([sys.executable, "-c", FREEING]).split())
     assert kept > plain + 100

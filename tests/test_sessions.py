@@ -125,12 +125,14 @@ def test_a_value_that_cannot_be_bound_is_one_message():
 
 
 @pytest.mark.parametrize("fault", [{}, {"fault": "is wrong", "op": "Softsign"}])
-@pytest.mark.parametrize("heavy", ["envelope._HEAVY_ANSWER", "reference._HEAVY_BYTES"])
+@pytest.mark.parametrize(
+    "heavy", ["case.envelope._HEAVY_ANSWER", "core.configuration._HEAVY_BYTES"]
+)
 def test_samples_judged_side_by_side_give_the_same(layers, standin, monkeypatch, fault, heavy):
     asked = {"targets": "cuda:fp16", "env": standin(**fault), "samples": 5, "explain": False}
     (alone,) = epaudit.compare(layers, **asked).results
     monkeypatch.setattr("epaudit.runtime.executor.Executor.abreast", lambda *_: 3)
-    monkeypatch.setattr(f"epaudit.case.{heavy}", 0)
+    monkeypatch.setattr(f"epaudit.{heavy}", 0)
     (together,) = epaudit.compare(layers, **asked).results
     assert (together.outputs, together.samples) == (alone.outputs, alone.samples)
     assert alone.outputs[0].basis == "envelope"
@@ -148,7 +150,7 @@ def test_rounded_runs_side_by_side_share_the_cores(layers, standin, monkeypatch,
     monkeypatch.setattr(Executor, "execute", noted)
     monkeypatch.setattr(Executor, "abreast", lambda *_: 3)
     monkeypatch.setattr("epaudit.runtime.executor._cores", lambda: 12)
-    monkeypatch.setattr("epaudit.case.reference._HEAVY_BYTES", 0)
+    monkeypatch.setattr("epaudit.core.configuration._HEAVY_BYTES", 0)
     epaudit.compare(layers, targets="cuda:fp16", env=standin(), samples=samples, explain=False)
     assert {session.get("intra_op_num_threads") for session in sessions} == {threads}
 

@@ -60,7 +60,7 @@ def start_checks(
     executor, warnings = reference.executor, _vetted(reference, targets)
     calls, pending = Future[Workload](), Future[Case]()
     has_others = any(target.configuration.traits is not CPU for target in targets)
-    executor.cpu_waits = has_others or not reference.is_heavy
+    executor.cpu_waits = has_others or not reference.configuration.is_heavy
     try:
         jobs = [
             None

@@ -46,7 +46,7 @@ class DrawnEnvelope:
         self.answers = answers or {}
         self._answer_bytes = max((file.stat().st_size for file in self.answers.values()), default=0)
         # The workers that draw side by side. A further one only pays where calls are heavy.
-        is_heavy = reference.is_heavy or self._answer_bytes > _HEAVY_ANSWER
+        is_heavy = reference.configuration.is_heavy or self._answer_bytes > _HEAVY_ANSWER
         self.lanes = reference.executor.abreast(reference.configuration.size) if is_heavy else 1
         self.problem = "" if (model := reference.proto) else "a .ort model cannot be edited"
         self.varying: set[str] = set()

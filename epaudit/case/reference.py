@@ -28,7 +28,7 @@ _LEAN = {
     "enable_mem_reuse": "0",
     "session.disable_prepacking": "1",
 }
-_SMALL_BYTES, _HEAVY_BYTES = 1 << 20, 64 << 20
+_SMALL_BYTES = 1 << 20
 
 
 class Reference:
@@ -130,11 +130,6 @@ class Reference:
         return self.configuration.size < _SMALL_BYTES
 
     @property
-    def is_heavy(self) -> bool:
-        """Whether a session takes longer to open than a worker to start."""
-        return self.configuration.size > _HEAVY_BYTES
-
-    @property
     def nodes(self) -> int | None:
         """How many of its top-level nodes compute something."""
         return sum(n.op_type != "Constant" for n in self.proto.graph.node) if self.proto else None
@@ -158,7 +153,7 @@ class Reference:
 
     def _slots_in(self, model: ModelProto) -> dict[str, Slot]:
         # Where there is room, the worker that answers keeps its session.
-        spare = self.is_heavy and self.executor.abreast(self.configuration.size) > 1
+        spare = self.configuration.is_heavy and self.executor.abreast(self.configuration.size) > 1
         every = replace(self.rewrite(tapped(model)), lane=self.lane(int(spare)))
         opened = self.executor.execute(every, Workload()).succeeded()
         found = {slot.name: slot for slot in (*opened.gives, *input_slots(model))}

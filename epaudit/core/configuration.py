@@ -18,6 +18,7 @@ DIMENSIONS = "free_dimension_overrides"
 UNOPTIMISED = {LEVEL: "ORT_DISABLE_ALL"}
 THREADS = "intra_op_num_threads"
 ONE_THREAD = {THREADS: "1"}
+_HEAVY_BYTES = 64 << 20
 
 
 class Environment(Struct, frozen=True):
@@ -93,6 +94,11 @@ class Configuration(Struct, frozen=True):
         asks_for_tf32 = is_on(self.own_options.get("use_tf32"))
         ours = self.traits.variables("tf32" if asks_for_tf32 else self.precision)
         return {**ours, **self.environ}
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether a session takes longer to open than a worker to start."""
+        return self.size > _HEAVY_BYTES
 
     @property
     def replays(self) -> bool:

@@ -18,6 +18,8 @@ from epaudit.runtime.settings import settings_of
 from epaudit.runtime.workers import Worker
 from epaudit.worker import wire
 
+_LARGE_BYTES = 256 << 20
+
 
 def open_session(worker: Worker, configuration: Configuration, profiled: tuple[Call, ...]) -> Run:
     """A run of no calls yet. Shape profiles cover the calls in `profiled`."""
@@ -49,7 +51,7 @@ def open_session(worker: Worker, configuration: Configuration, profiled: tuple[C
     try:
         if provider.libraries:
             worker.ask("preload", "start", libraries=provider.libraries)
-        if provider.compiles:  # it copies the weights again and again. Others' peaks would rise
+        if _keeps_freed(configuration):
             worker.ask("keep_freed", "start")
         asked = settings | {"session": session}
         reply = worker.ask(
@@ -104,6 +106,16 @@ def make_calls(worker: Worker, run: Run) -> tuple[Run, float]:
                 f"call {len(outputs)} of {len(workload.calls)}", len(outputs), len(workload.calls)
             )
     return replace(run, outputs=tuple(outputs), failure=failure), max(seconds)
+
+
+def _keeps_freed(configuration: Configuration) -> bool:
+    """That makes a build quicker, but raises the peak of the CPU provider by up to a half.
+
+    A provider that compiles copies the weights again and again. A reference is not measured,
+    though a small one lends its worker to a target, and a large one needs the room.
+    """
+    is_middling = configuration.is_heavy and configuration.size <= _LARGE_BYTES
+    return configuration.traits.compiles or (configuration.is_reference and is_middling)
 
 
 def _slot(name: str, declared: str, shape: list[int | str | None]) -> Slot:

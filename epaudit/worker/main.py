@@ -58,7 +58,7 @@ class Worker:
         self.held: Session | None = None
         self.loop = Loop()
         self.directory = Path.cwd()
-        self.meter = memory.Meter()
+        self.meter, self.keeps_freed = memory.Meter(), False
 
     def hello(self) -> Reply:
         """What this environment has installed."""
@@ -100,7 +100,7 @@ class Worker:
 
     def keep_freed(self) -> Reply:
         """Give memory back only where `close` does."""
-        memory.keep_freed()
+        self.keeps_freed = memory.keep_freed()
         return {}
 
     def usage(self) -> Reply:
@@ -111,6 +111,8 @@ class Worker:
         """Replace the session."""
         self.close()
         self.meter.begin(settings["providers"][0][0] == "CPUExecutionProvider")
+        if self.keeps_freed:  # a session reads the weights in the file, and then copies them
+            memory.reserve(2 * Path(model).stat().st_size)
         if settings["directory"]:
             os.chdir(settings["directory"])
         self.held = AnyTypeSession(model, settings)

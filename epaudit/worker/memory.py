@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import re
 import sys
 from contextlib import suppress
@@ -12,6 +13,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # parameters of mallopt
 _LARGE_BLOCK = 32 << 20  # glibc's own threshold rises as far as this
 _NEVER = -1
 _KEPT_BYTES = 256 << 20
+_POPULATE_WRITE = 23  # advice that Linux takes from 5.14 on
 
 
 class Meter:
@@ -32,10 +34,20 @@ class Meter:
         return (whole := peak()) and whole - self._foreign
 
 
-def keep_freed() -> None:
+def keep_freed() -> bool:
     """From now on only `reset_peak` gives it back, since new pages are slow to get."""
     _glibc("mallopt", _MMAP_THRESHOLD, _LARGE_BLOCK)
-    _glibc("mallopt", _TRIM_THRESHOLD, _NEVER)
+    return _glibc("mallopt", _TRIM_THRESHOLD, _NEVER)
+
+
+def reserve(size: int) -> None:
+    """Once it keeps freed memory, get some in advance. Pages come twice as fast in bulk."""
+    libc, block = ctypes.CDLL(None), _LARGE_BLOCK // 2
+    libc.malloc.restype = ctypes.c_void_p
+    for start in [libc.malloc(block) or 0 for _ in range(min(size, _KEPT_BYTES) // block)]:
+        page = ctypes.c_void_p(start - start % mmap.PAGESIZE)
+        libc.madvise(page, ctypes.c_size_t(block), _POPULATE_WRITE)
+        libc.free(ctypes.c_void_p(start))
 
 
 def has_grown() -> bool:
