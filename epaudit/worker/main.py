@@ -110,9 +110,9 @@ class Worker:
     def open(self, model: str, settings: dict[str, Any], lists_nodes: bool) -> Reply:
         """Replace the session."""
         self.close()
-        self.meter.begin(settings["providers"][0][0] == "CPUExecutionProvider")
-        if self.keeps_freed:  # a session reads the weights in the file, and then copies them
-            memory.reserve(2 * Path(model).stat().st_size)
+        self.meter.begin(is_cpu := settings["providers"][0][0] == "CPUExecutionProvider")
+        if self.keeps_freed:  # no more than it will need: each copy of the weights in the file
+            memory.reserve((1 if is_cpu else 3) * Path(model).stat().st_size)
         if settings["directory"]:
             os.chdir(settings["directory"])
         self.held = AnyTypeSession(model, settings)
