@@ -18,14 +18,13 @@ import epaudit
 from epaudit.core.configuration import Configuration
 from epaudit.core.run import Call, Workload
 from epaudit.frozen import replace
-from epaudit.model.builder import make_model, make_node
-from epaudit.model.signature import Slot
 from epaudit.runtime.environments import find_environment
 from epaudit.runtime.executor import Executor
 from epaudit.runtime.scratch import remove_abandoned
 
 pytestmark = pytest.mark.unforked
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 
 
 def on_cuda(model, env, **keywords):
@@ -218,30 +217,34 @@ def freed():
 freed(), memory.keep_freed(), freed(), memory.reset_peak(), print(memory.peak() >> 20)"""
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+@glibc
 def test_reserved_memory_is_what_the_next_blocks_take():
-    code = """from epaudit.worker import memory
+    code = """import psutil
+from epaudit.worker import memory
+mapped = psutil.Process().memory_info().vms
 memory.keep_freed(), print(memory.peak()), memory.reserve(96 << 20)
+print(psutil.Process().memory_info().vms - mapped)
 blocks = [b"x" * (8 << 20) for _ in range(10)]
 print(memory.peak()), blocks.clear(), memory.reset_peak(), print(memory.peak())"""
-    before, used, after = map(int, subprocess.check_output([sys.executable, "-c", code]).split())
+    printed = subprocess.check_output([sys.executable, "-c", code])
+    before, reserved, used, after = map(int, printed.split())
+    assert reserved > 90 << 20
     assert 75 << 20 < used - before < 105 << 20
     assert after - before < 10 << 20
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+@glibc
 def test_memory_that_a_build_keeps_is_not_counted_for_the_next_session():
     plain, kept, after = map(int, subprocess.check_output([sys.executable, "-c", FREEING]).split())
     assert kept > plain + 100
     assert after < plain + 20
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+@glibc
 def test_the_peak_of_an_earlier_session_is_not_a_measured_ones(tmp_path):
-    nodes = [make_node("Expand", ["x", "shape"], "wide"), make_node("ReduceMax", ["wide"], "y")]
-    slots = [Slot("x", "float32", (1,)), Slot("shape", "int64", (1,))]
-    model = make_model(nodes, slots, Slot("y", "float32", (1,)), {})
-    (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    model = graphs.model("""(float[1] x, int64[1] shape) => (float[1] y) {
+        wide = Expand(x, shape) y = ReduceMax(wide) }""")
+    path = Path(graphs.saved(tmp_path, model))
     with Executor(60) as executor:
 
         def run(size, measure):
@@ -254,7 +257,7 @@ def test_the_peak_of_an_earlier_session_is_not_a_measured_ones(tmp_path):
         assert run(1, True).cost.host_memory < first + (30 << 20)
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+@glibc
 def test_another_providers_libraries_are_not_counted_for_the_cpu(layers, standin):
     env = standin(providers=[other := "OpenVINOExecutionProvider"], library_bytes=100 << 20)
     with Executor(60) as executor:
