@@ -172,3 +172,29 @@ def test_weights_beyond_float16_are_held_at_its_ends(tmp_path):
     (weight,) = onnx.load(tmp_path / "half.onnx").graph.initializer
     held = [0, 2.0**-24, -(2.0**-24), 0.5, 65504, -65504, np.inf, np.nan]
     np.testing.assert_array_equal(onnx.numpy_helper.to_array(weight), np.float16(held))
+
+
+FUNCTIONS = """<ir_version: 9, opset_import: ["": 17, "local": 1]>
+g (float[3] x) => (float[3] a, float[3] b, float[3] c, float[3] d, float[3] e) {
+    a = local.Leaky(x)
+    b = local.Leaky<alpha = 0.25>(x)
+    c = local.Plain(x)
+    d = local.Handing(x)
+    e = local.Handing<slope = 0.125>(x)
+}
+<domain: "local", opset_import: ["": 17]>
+Leaky <alpha: float = 0.5> (p) => (q) { q = LeakyRelu<alpha: float = @alpha>(p) }
+<domain: "local", opset_import: ["local": 1]>
+Plain (p) => (q) { q = local.Leaky(p) }
+<domain: "local", opset_import: ["local": 1]>
+Handing <slope> (p) => (q) { q = local.Leaky<alpha: float = @slope>(p) }
+"""
+
+
+def test_the_defaults_of_local_functions_survive_a_conversion(tmp_path):
+    path = graphs.saved(tmp_path, onnx.parser.parse_model(FUNCTIONS))
+    epaudit.convert_to_fp16(path, tmp_path / "half.onnx")
+    half = onnx.load(tmp_path / "half.onnx")
+    slopes = [n.attribute[0].f for n in half.graph.node if n.op_type == "LeakyRelu"]
+    assert slopes == [0.5, 0.25, 0.5, 0.5, 0.125]
+    assert epaudit.compare(path, targets="cpu:fp16").exit_code == 0

@@ -73,9 +73,9 @@ def load_model(path: Path) -> Model:
         raise EpauditError(f"{path} holds no graph with outputs; export the model again")
     data_files = _locate_weights(proto, path.absolute())
     if proto.functions:
-        from onnx import inliner
+        from epaudit.model.functions import inlined
 
-        proto = inliner.inline_local_functions(proto)
+        proto = inlined(proto)
     graph.make_names_unique(proto.graph)
     graph.sort(proto.graph)
     return Model(path.absolute(), proto, data_files)
