@@ -11,6 +11,7 @@ import graphs
 import numpy as np
 import psutil
 import pytest
+from uv import find_uv_bin
 
 import epaudit
 
@@ -101,6 +102,23 @@ def test_a_suite_is_recorded_and_verified_on_each_kind_of_machine(start, tmp_pat
     kinds = [(name, f"no GPU, rack={rack}") for name in ("a.onnx", "b.onnx") for rack in "ab"]
     assert [(audit["name"], audit["machine"]) for audit in audits] == kinds
     assert epaudit.verify(tmp_path / "suite.baselines").exit_code == 0  # with no cluster too
+
+
+def test_under_uv_run_the_working_folder_stays_here(park, start, tmp_path):
+    (tmp_path / "private.txt").write_text("not for the cluster")
+    (tmp_path / "look.py").write_text(
+        """import glob, os
+def load_data():
+    home = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    assert not any(glob.glob(f"{each}/private.txt") for each in home), "it was uploaded"
+    return [{"x": [[0.5] * 16]}]
+"""
+    )
+    uv = [find_uv_bin(), "run", "--no-project", "--offline", "--python", sys.executable]
+    audit = ["-m", "epaudit", "compare", "a.onnx", "-t", "cpu", "--inputs", "look.py"]
+    command = [*park.inside, *uv, "python", *audit, "--cluster", park.address]
+    done = subprocess.run(command, cwd=tmp_path, env=park.variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(

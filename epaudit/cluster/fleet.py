@@ -71,7 +71,11 @@ def _check_address(address: str) -> None:
 class _Fleet:
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
-        self._driver = executor.launch_module("epaudit.cluster.driver", RAY_USAGE_STATS_ENABLED="0")
+        self._driver = executor.launch_module(
+            "epaudit.cluster.driver",
+            RAY_USAGE_STATS_ENABLED="0",
+            RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",  # under `uv run`, it uploads the working folder
+        )
         self._kinds: list[tuple[str, str]] = []
         self._sent: dict[int, _Sent] = {}
         self._baselines: dict[int, dict[int, Path]] = defaultdict(dict)
