@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+from epaudit import ledger
 from epaudit import progress as progress_log
 from epaudit.audit.delivery import delivered, redacted
 from epaudit.batch.jobs import Model as Model
@@ -29,17 +30,20 @@ from epaudit.model import graph
 from epaudit.model.load import load_model
 from epaudit.model.weights import save_model
 from epaudit.options import Options, Sources, options_for
-from epaudit.privacy import shareable
+from epaudit.privacy import shareable, without_values
 from epaudit.progress import Listener
 from epaudit.records import Audit, Audits, Bisection, Fingerprint, ProgramAudit, Repair
 from epaudit.report import markdown
 from epaudit.report.anonymous import anonymous_bisection
 from epaudit.runtime.executor import Executor
+from epaudit.runtime.vetting import unknown_keys
 from epaudit.text import listed
+from epaudit.upgrade import gate
 
 Format = Literal["text", "markdown", "html", "junit"]
 
 
+@ledger.kept()
 def compare(model: Model, inputs: Sources | None = None, **keywords: Any) -> Audit | Audits:
     """Run each target, judge it against the reference, and explain each fault.
 
@@ -49,6 +53,7 @@ def compare(model: Model, inputs: Sources | None = None, **keywords: Any) -> Aud
     return _done(plan_jobs("compare", [model], {"inputs": inputs, **keywords}))
 
 
+@ledger.kept()
 def record(
     model: Model, baseline: StrPath | None = None, inputs: Sources | None = None, **keywords: Any
 ) -> Audit | Audits:
@@ -57,6 +62,7 @@ def record(
     return _done(plan_jobs("record", [model], {"inputs": inputs, **keywords}, path))
 
 
+@ledger.kept()
 def verify(
     baseline: StrPath,
     model: Model | None = None,
@@ -73,6 +79,7 @@ def verify(
     return _done(plan_jobs("verify", [baseline], keywords, folder, model, allow_model_change))
 
 
+@ledger.kept()
 def bisect(
     model: Model,
     good: str,
@@ -98,6 +105,7 @@ def bisect(
         return replace(found, bundle=delivered(audited, options, found).bundle)
 
 
+@ledger.kept()
 def fix(model: Model, output: StrPath, inputs: Sources | None = None, **keywords: Any) -> Repair:
     """Write a model that is clean on one target. Where there is none, nothing is written."""
     from epaudit.generation.pipeline import LoopPipeline
@@ -110,10 +118,14 @@ def fix(model: Model, output: StrPath, inputs: Sources | None = None, **keywords
         path = fetched(model_path(model, executor), options.generates)
         pipeline = pipeline_for(executor, open_model(path, options.generates), options)
         if isinstance(pipeline, LoopPipeline):
-            return repair_export(pipeline, Path(output))
-        return repair_model(pipeline, Path(output))
+            repair = repair_export(pipeline, Path(output))
+        else:
+            repair = repair_model(pipeline, Path(output))
+        asked = [target.configuration for target in pipeline.targets()]
+        return without_values(repair, unknown_keys(executor, asked).__contains__)
 
 
+@ledger.kept()
 def run(program: Sequence[StrPath], /, **keywords: Any) -> ProgramAudit:
     """Run a Python program unchanged, and audit each session that it opens."""
     from epaudit.application.program import Program
@@ -121,7 +133,7 @@ def run(program: Sequence[StrPath], /, **keywords: Any) -> ProgramAudit:
     if isinstance(program, str):
         raise TypeError("give the command as a list, such as ['python', 'app.py']")
     options = options_for("run", **keywords)
-    check_paths(options, [], [])
+    check_paths(options, program, [])
     with _executor(options) as executor:
         (captured := Program(executor, options)).run([os.fspath(word) for word in program])
         return captured.audit()
@@ -144,8 +156,8 @@ def capture(**keywords: Any) -> Iterator[Captured]:
     from epaudit.application.program import Program
 
     options, captured = options_for("run", **keywords), Captured()
-    check_paths(options, [], [])
-    with _executor(options) as executor:
+    with ledger.kept(), _executor(options) as executor:
+        check_paths(options, [], [])
         program = Program(executor, options)
         try:
             with program.here():
@@ -170,6 +182,7 @@ def render(
 ) -> str:
     """As Markdown or HTML, several audits make one table across their machines."""
     some = [audits] if isinstance(audits, Audit) else list(audits)
+    some = [gate.shown(audit) for audit in some]
     if form == "markdown":
         return markdown.audit_markdown(some, template)
     if form == "html":
@@ -225,12 +238,13 @@ def _done(plan: Plan) -> Audit | Audits:
     return done[0].audit if done[0].audit and not plan.several else gathered(plan, done)
 
 
+@ledger.kept()
 def _convert(
     model: Model, output: Path, keep: tuple[str, ...] | None = None, widened: bool = False
 ) -> None:
     with _executor(Options()) as executor:
         source = load_model(model_path(model, executor))
-        check_destinations([output, Path(f"{output}.data")], [source.path, *source.data_files])
+        check_destinations([output, Path(f"{output}.data")])
         proto, name = source.editable_graph(), source.path.name
         if unknown := set(keep or ()) - set(map(graph.label, graph.all_nodes(proto.graph))):
             raise EpauditError(

@@ -1,12 +1,13 @@
 """Where epaudit writes: users' output paths, and its own cache."""
 
 import os
-import uuid
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from epaudit import ledger
 from epaudit.errors import EpauditError
+from epaudit.scratch import part_folder, remove_abandoned_parts
 
 StrPath = str | os.PathLike[str]
 
@@ -25,22 +26,21 @@ def folder_size(folder: Path) -> int:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a file to fill. It takes the place of `path` only once it is whole."""
-    in_place = path.exists() and not path.is_file()  # a device or a pipe, such as /dev/stdout
-    final = path if in_place else path.resolve()
-    unfinished = final if in_place else final.with_name(f".epaudit-{uuid.uuid4().hex[:8]}.part")
     try:
-        yield unfinished
-        if not in_place:
-            unfinished.replace(final)
+        if _is_stream(path):
+            yield path
+            return
+        ledger.check(path)
+        with part_folder((final := path.resolve()).parent) as folder:
+            yield folder / "unfinished"
+            (folder / "unfinished").replace(final)
+        ledger.has_written(path)
     except OSError as error:
         is_locked = isinstance(error, PermissionError)
         fix = "close any program that has it open" if is_locked else "free some space"
         raise EpauditError(
             f"cannot write {path}: {error.strerror or error}; {fix}, or give another path"
         ) from error
-    finally:
-        if not in_place and unfinished.exists():
-            unfinished.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -48,16 +48,11 @@ def write_text(path: Path, text: str) -> None:
         unfinished.write_text(text, encoding="utf-8")
 
 
-def check_destinations(destinations: Iterable[Path], sources: Iterable[Path]) -> None:
+def check_destinations(destinations: Iterable[Path]) -> None:
     """Refuse, before any work, paths that cannot be written or would replace an input."""
-    read = {source.resolve() for source in sources}
     written: set[Path] = set()
-    for path in destinations:
-        if path.exists() and not path.is_file() and not path.is_dir():
-            continue
+    for path in (each for each in destinations if not _is_stream(each)):
         real = path.resolve()
-        if real in read:
-            raise EpauditError(f"{path} is read by this command; write to another path")
         if real in written:
             raise EpauditError(f"{path} is given for two outputs; give each its own path")
         if path.is_dir():
@@ -67,6 +62,13 @@ def check_destinations(destinations: Iterable[Path], sources: Iterable[Path]) ->
         if not os.access(real if real.exists() else real.parent, os.W_OK):
             raise EpauditError(f"cannot write {path}: permission denied; give another path")
         written.add(real)
+        remove_abandoned_parts(real.parent)
+        ledger.will_write([path])
+
+
+def _is_stream(path: Path) -> bool:
+    """A device or a pipe, such as /dev/stdout, is written in place."""
+    return path.exists() and not path.is_file() and not path.is_dir()
 
 
 def nearby(path: StrPath, folder: StrPath = os.curdir) -> Path | None:

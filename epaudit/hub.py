@@ -39,6 +39,17 @@ def place_of(path: Path) -> Place | None:
     return found and Place(f"{found[1]}/{found[2]}", found[3], found[4] or "")
 
 
+def cached(address: str) -> Path | None:
+    """Where the hub's cache would have a file or a folder at one commit."""
+    found = re.fullmatch(r"hf://([\w.-]+)/([\w.-]+)@([0-9a-f]{40})(?:/([^\0]*))?", address)
+    if not found:
+        return None
+    cache = needed("huggingface_hub.constants", "text", "hf://").HF_HUB_CACHE
+    return Path(
+        cache, f"models--{found[1]}--{found[2]}", "snapshots", found[3], f"./{found[4] or ''}"
+    )
+
+
 class Repository:
     """At one commit. `names` are its files."""
 

@@ -139,9 +139,11 @@ class Options:
     concurrency: int | None = _target(
         None, "--concurrency N", "threads that call each session at once", commands=_ON_FILES,
         kind=int)
-    reference: str = _target(
-        "cpu", "--reference TARGET", "default: cpu, without graph optimisation",
-        commands=(*_SAMPLING, "run"))
+    reference: str | None = _target(
+        None, "--reference TARGET", "default: cpu, without graph optimisation")
+    recorded_env: str | None = _target(
+        None, "--recorded-env ENV", "one with the recorded release (default: that is installed)",
+        commands=("verify",), convert=os.fspath)
     against: Path | None = _target(
         None, "--against ORIGINAL", "the model that MODEL is a converted copy of",
         commands=(*_COMPARING, "verify", "fix"), convert=Path)

@@ -3,8 +3,9 @@
 import getpass
 import os
 import re
+import shlex
 import socket
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,8 @@ from epaudit.frozen import replace
 from epaudit.records import Cause, Record, Remedy
 
 R = TypeVar("R", bound=Record)
+
+HIDDEN = "<hidden>"
 
 # Fields that can quote a path or another program. Causes and culprits hold only the model's names,
 # epaudit's own words and settings, and stay exact; whoever puts a path in one redacts it first.
@@ -99,3 +102,33 @@ def shareable(record: R, names: Collection[str] = ()) -> R:
 
     scrubbed: R = scrub(record, False)
     return scrubbed
+
+
+def without_values(record: R, is_private: Callable[[str], bool]) -> R:
+    """With the values of those session settings hidden, wherever they are quoted."""
+    secrets: set[tuple[str, str]] = set()
+
+    def scrub(value: Any, field: str) -> Any:
+        if isinstance(value, Record):
+            fields = msgspec.structs.asdict(value)
+            return replace(value, **{key: scrub(item, key) for key, item in fields.items()})
+        if isinstance(value, tuple):
+            return tuple(scrub(item, field) for item in value)
+        if isinstance(value, dict):
+            private = {k: v for k, v in value.items() if field == "session" and is_private(k)}
+            secrets.update(private.items())
+            return {k: HIDDEN if k in private else scrub(v, "") for k, v in value.items()}
+        return hide_settings(value, secrets) if type(value) is str else value
+
+    scrub(record, "")  # which finds them all
+    hidden: R = scrub(record, "") if secrets else record
+    return hidden
+
+
+def hide_settings(text: str, settings: Collection[tuple[str, str]]) -> str:
+    """Each value after its key, as a command or a log quotes it; and a long one anywhere."""
+    for key, value in settings:
+        for form in {value, shlex.quote(value)[1:-1] if "'" in value else value} - {"", HIDDEN}:
+            before = "" if len(value) >= _SHORTEST_SECRET else rf"{re.escape(key)}\W{{1,4}}?"
+            text = re.sub(f"({before}){re.escape(form)}", rf"\g<1>{HIDDEN}", text)
+    return text

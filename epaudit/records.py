@@ -5,7 +5,7 @@ Saved files and users' programs depend on these names: add fields with defaults,
 
 from collections.abc import Iterator
 from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -13,6 +13,8 @@ SCHEMA = 1
 APPLICATION = "application"  # the label of the outputs that a captured program got
 THRESHOLD = 8.0  # an excess up to this is noise. Healthy runs stay near 1
 
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Error = Annotated[float, msgspec.Meta(ge=0)]
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 Rounding = Literal[Precision, "fp16 sums"]  # what an envelope is drawn for
 Symptom = Literal["values", "shape", "dtype", "nonfinite", "crash", "hang", "error"]
@@ -156,9 +158,9 @@ class Pattern(Record, frozen=True, kw_only=True):
 class Histogram(Record, frozen=True, kw_only=True):
     """counts[i] errors lie in [2**(low + i), 2**(low + i + 1)); `exact` values have none."""
 
-    low: int
-    counts: tuple[int, ...]
-    exact: int
+    low: Annotated[int, msgspec.Meta(ge=-1100, le=1024)]
+    counts: tuple[Count, ...]
+    exact: Count
 
 
 class TopK(Record, frozen=True, kw_only=True):
@@ -199,7 +201,7 @@ class OutputResult(Record, frozen=True, kw_only=True):
 
     name: str
     verdict: Verdict
-    relative_error: float | None  # L2; for integers, bools and strings, the share that differs
+    relative_error: Error | None  # L2; for integers, bools and strings, the share that differs
     excess: float | None  # error over envelope; None where there is no finite ratio
     reason: str = ""
     symptom: Symptom | None = None
@@ -328,8 +330,8 @@ class NodeError(Record, frozen=True, kw_only=True):
 
     name: str
     op: str
-    own: float | None  # on the target's own inputs
-    accumulated: float | None  # against a run of the reference alone
+    own: Error | None  # on the target's own inputs
+    accumulated: Error | None  # against a run of the reference alone
     excess: float | None
     wrong: bool = False
 
@@ -361,7 +363,7 @@ class Curve(Record, frozen=True, kw_only=True):
     """The relative error of the logits at each step of one loop."""
 
     label: str
-    errors: tuple[float | None, ...]
+    errors: tuple[Error | None, ...]
     wrong: tuple[int, ...] = ()  # steps, from 1
     flips: tuple[int, ...] = ()
 
@@ -399,7 +401,7 @@ class SampleResult(Record, frozen=True, kw_only=True):
 
     label: str
     verdict: Verdict
-    relative_error: float | None
+    relative_error: Error | None
 
 
 class History(Record, frozen=True, kw_only=True):
@@ -502,7 +504,7 @@ class Distance(Record, frozen=True, kw_only=True):
 
     first: str
     second: str
-    relative_error: float | None
+    relative_error: Error | None
 
 
 class Difference(Record, frozen=True, kw_only=True):
@@ -563,7 +565,7 @@ class Audit(Record, frozen=True, kw_only=True):
     fingerprint: Fingerprint
     inputs: tuple[InputInfo, ...]
     samples: int
-    results: tuple[TargetResult, ...]
+    results: Annotated[tuple[TargetResult, ...], msgspec.Meta(min_length=1)]
     exit_code: int
     conclusion: str
     command: str = ""
@@ -620,7 +622,7 @@ class Figures(Record, frozen=True, kw_only=True):
     """One file on one target."""
 
     verdict: Verdict
-    relative_error: float | None  # of the worst output of the worst sample
+    relative_error: Error | None  # of the worst output of the worst sample
     size: int
     latency_ms: float | None
 

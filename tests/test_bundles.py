@@ -65,7 +65,7 @@ def test_an_anonymous_report_has_no_path(cli, tmp_path, layers, standin):
     variables = {"ORT_TENSORRT_CACHE_PATH": "/srv/secret/engines"}
     cli("record", layers, "-o", "models/a.epaudit", "-t", f"cuda:fp32@{env}", "--samples", 1)
     (tmp_path / "models/secret.epaudit").write_text("damaged")
-    done = cli("verify", "models", *flags, variables=variables)
+    done = cli("verify", "models", "-t", f"cuda:fp32@{env}", *flags, variables=variables)
     shared = done.stdout + "".join(f.read_text(encoding="utf-8") for f in tmp_path.glob("a.*"))
     assert "secret" not in shared and env.python.parents[1].name not in shared
     (audit,) = json.loads((tmp_path / "a.json").read_text(encoding="utf-8"))

@@ -1,6 +1,7 @@
 """Language and speech models, run in their loop."""
 
 import json
+import shutil
 import subprocess
 import sys
 import wave
@@ -250,6 +251,7 @@ def hub(tmp_path, monkeypatch):
     )
     monkeypatch.setattr(client, "try_to_load_from_cache", lambda *_, **__: None)
     monkeypatch.setattr(client, "hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     return taken
 
 
@@ -262,6 +264,10 @@ def test_the_hub_gives_only_what_is_needed_and_its_revision_is_recorded(hub, tmp
     )
     assert set(hub) == {"config.json", "tokenizer.json", "onnx/model.onnx", "onnx/model.onnx_data"}
     assert epaudit.verify(tmp_path / "b.epaudit").upgrade.safe
+    shutil.rmtree(tmp_path / "hub")  # a baseline alone starts no download
+    with pytest.raises(EpauditError, match=f"--model hf://us/tiny@{'ab' * 20}/onnx$"):
+        epaudit.verify(tmp_path / "b.epaudit")
+    assert epaudit.verify(tmp_path / "b.epaudit", f"hf://us/tiny@{'ab' * 20}/onnx").upgrade.safe
     with pytest.raises(EpauditError, match=r"did you mean onnx/model_fp16\.onnx"):
         epaudit.compare(Path("hf://us/tiny/onnx/model_f16.onnx"))
 

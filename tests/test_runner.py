@@ -20,7 +20,7 @@ from epaudit.core.run import Call, Workload
 from epaudit.frozen import replace
 from epaudit.runtime.environments import find_environment
 from epaudit.runtime.executor import Executor
-from epaudit.runtime.scratch import remove_abandoned
+from epaudit.scratch import remove_abandoned
 
 pytestmark = pytest.mark.unforked
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")

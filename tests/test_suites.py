@@ -135,7 +135,7 @@ def test_an_entry_stands_for_one_fault(culprits, nodes, state):
 def test_latency_is_held_to_that_of_the_recorded_release(layers, standin, tmp_path):
     before, baseline = standin(sleeps=0.004), tmp_path / "b.epaudit"
     epaudit.record(layers, baseline, env=before, targets="cuda:fp32", samples=1, max_slowdown=3)
-    audit = epaudit.verify(baseline, env=standin(sleeps=0.1, version="1.99.0"))
+    audit = epaudit.verify(baseline, env=standin(sleeps=0.1, version="1.99.0"), recorded_env=before)
     assert (audit.exit_code, audit.results[0].history.too_slow) == (1, True)
     assert "<failure" in epaudit.render(audit, "junit") and len(before.sessions) == 2
     assert epaudit.verify(baseline, env=before).results[0].history.slowdown == 1

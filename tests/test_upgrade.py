@@ -134,7 +134,7 @@ def test_a_damaged_baseline_gets_a_clear_error(baseline, damage):
     ("change", "words"),
     [
         ({"format": 99}, "newer epaudit"),
-        ({"targets": {"cpu:fp32": "cpu@onnxruntime stranger"}}, "will not install"),
+        ({"targets": {}}, "no target"),
     ],
 )
 def test_a_baseline_is_not_followed_blindly(baseline, change, words):

@@ -14,6 +14,7 @@ from epaudit.core.run import Failure, Run, Workload
 from epaudit.errors import EpauditError
 from epaudit.frozen import replace
 from epaudit.runtime.probe import probe
+from epaudit.upgrade import gate
 from epaudit.verdict.judge import Judgement
 
 
@@ -39,10 +40,8 @@ def _why(
     """Each fix is what epaudit does to start the provider in the same environment."""
     if name != plain.provider:
         return f"no provider is called {name!r}", f"write {plain.provider!r}"
-    given = options_given(opening, name).items()
-    options = {
-        f"{plain.traits.key}.{k}": v for k, v in given if "stream" not in k and "cache" not in k
-    }
+    given = gate.replayed(options_given(opening, name))
+    options = {f"{plain.traits.key}.{key}": value for key, value in given.items()}
     try:
         tiny = probe(reference.executor, replace(plain, options=options))
         failure: Failure | None = diagnosed(reference, tiny).failure

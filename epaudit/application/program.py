@@ -20,6 +20,7 @@ from epaudit.privacy import redact
 from epaudit.records import Audit, ProgramAudit
 from epaudit.runtime.executor import Executor
 from epaudit.text import BY_URGENCY, tally
+from epaudit.upgrade.recording import has_run
 from epaudit.worker.capture.imports import Capture, with_capture
 
 
@@ -28,7 +29,7 @@ class Program:
 
     def __init__(self, executor: Executor, options: Options) -> None:
         self.executor, self.options = executor, options
-        for spec in (*options.targets, options.reference):
+        for spec in (*options.targets, options.reference or "cpu"):
             provider_of(parse_target(spec))
         self.folders = [folder for folder in (options.output, options.keep) if folder]
         for folder in self.folders:
@@ -85,7 +86,7 @@ class Program:
         audited = redacted(self._with_status(audited))
         stem = keeping.free_stem(session.name, self.folders)
         lasts = not audited.model.path.is_relative_to(self.executor.store.folder)
-        if options.output:
+        if options.output and has_run(audited):
             keeping.keep_baseline(options.output, stem, audited, options, lasts)
         if options.keep:
             keeping.keep_calls(options.keep, stem, session, audited, lasts)

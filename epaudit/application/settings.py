@@ -23,16 +23,13 @@ from epaudit.options import Options
 from epaudit.records import Precision
 from epaudit.runtime.executor import Executor
 from epaudit.runtime.probe import probe, real_precision
-from epaudit.runtime.vetting import WRITES_FILES
+from epaudit.upgrade import gate
 from epaudit.verdict.spread import flatten
 from epaudit.worker.capture.models import stamp_of
 from epaudit.worker.capture.opening import VARIABLES
 
 _MOST_THREADS = 8
-# Addresses in the application's process; files that it writes; and what a precision stands for.
-_NOT_REPLAYED = re.compile(
-    r"user_compute_stream|gpu_external|_cache|cache_dir|dump_|use_tf32|trt_(fp|bf)16_enable"
-)
+_OF_THE_PRECISION = re.compile(r"use_tf32|trt_(fp|bf)16_enable")
 _OF_THE_CALLER = ("gpu_graph_id", "disable_synchronize_execution_providers")
 _OF_ADOPTED = re.compile(r"device_(id|type)|cuda_graph|trt_(fp|bf)16_enable")
 _CACHED = (".engine", ".profile", ".blob")
@@ -89,8 +86,8 @@ def options_given(opening: Opening, provider: str) -> dict[str, str]:
 
 def replayed_options(opening: Opening, provider: str) -> dict[str, str]:
     """As -O takes them."""
-    key, given = provider_named(provider).key, options_given(opening, provider)
-    return {f"{key}.{name}": text for name, text in given.items() if not _NOT_REPLAYED.search(name)}
+    key, given = provider_named(provider).key, gate.replayed(options_given(opening, provider))
+    return {f"{key}.{n}": text for n, text in given.items() if not _OF_THE_PRECISION.search(n)}
 
 
 def replay_of(
@@ -103,7 +100,7 @@ def replay_of(
     chain = [provider.name, *(n for n in opening.ran if provider_named(n).key == provider.behind)]
     given = {k: v for name in chain for k, v in replayed_options(opening, name).items()}
     entries = session.calls[0].options if session.calls else {}
-    settings = {k: v for k, v in opening.session.items() if not WRITES_FILES.search(k)}
+    settings = gate.replayed(opening.session)
     settings |= {f"run.{k}": v for k, v in entries.items() if k not in _OF_THE_CALLER}
     plain = Configuration(model.path, environment, provider.name, options=given)
     return replace(

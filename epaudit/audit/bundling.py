@@ -4,7 +4,6 @@ from epaudit import progress
 from epaudit.audit.pipeline import Audited
 from epaudit.audit.results import explanations
 from epaudit.explain.reproducer import build_reproducer
-from epaudit.files import check_destinations
 from epaudit.options import Options
 from epaudit.records import Audit, Bisection
 from epaudit.report.bundle import write_bundle
@@ -14,7 +13,6 @@ from epaudit.report.portable import with_pins
 def bundle(audited: Audited, shown: Audit, options: Options, bisection: Bisection | None) -> str:
     """`shown` is the audit as the user gets it. Returns what of theirs is in the file."""
     assert options.bundle
-    check_destinations([options.bundle], audited.subject.files)
     progress.say("writing the bundle")
     audit, found = with_pins(shown), {}
     for check, result in zip(audited.checks, audit.results, strict=True):

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 from msgspec import Struct
 
-from epaudit import progress
+from epaudit import ledger, progress
 from epaudit.audit.engines import check_with_cache
 from epaudit.audit.skips import diagnosed, prepare
 from epaudit.audit.targets import Target
@@ -69,6 +69,7 @@ def start_checks(
             for target in targets
         ]
         case = make_case(calls.set_result)
+        ledger.check()  # by now, all that the audit reads has been opened
         _check_bindable(case, targets)
         pending.set_result(case := replace(case, warnings=(*case.warnings, *warnings)))
         if not calls.done():

@@ -27,7 +27,7 @@ def command_for(
     flags: dict[str, Sequence[object]] = {
         "--against": [options.against and _from_here(options.against)],
         "--env": [options.env and _from_here(options.env)],
-        "--reference": [options.reference] if options.reference != "cpu" else [],
+        "--reference": [options.reference] * (options.reference != "cpu"),
         "--custom-ops": options.custom_ops,
         "-O": [f"{key}={value}" for key, value in options.options.items()],
         "-S": [f"{key}={value}" for key, value in options.session.items()],

@@ -1,12 +1,14 @@
 """The last steps of any audit: redact it, make it anonymous if asked, and write its bundle."""
 
 from epaudit.audit.pipeline import Audited
+from epaudit.core.allowed import is_foreign
 from epaudit.frozen import replace
 from epaudit.model import graph
 from epaudit.options import Options
-from epaudit.privacy import shareable
+from epaudit.privacy import shareable, without_values
 from epaudit.records import Audit, Bisection
 from epaudit.report.anonymous import anonymous_audit
+from epaudit.runtime.vetting import unknown_keys
 
 
 def redacted(audited: Audited) -> Audited:
@@ -15,7 +17,10 @@ def redacted(audited: Audited) -> Audited:
         each.proto for each in (audited.model, audited.subject.original) if each and each.proto
     )
     names = {name for model in models for name in graph.all_names(model.graph)}
-    return replace(audited, audit=shareable(audited.audit, names))
+    asked = [check.target.configuration for check in audited.checks]
+    unknown = unknown_keys(audited.case.executor, asked)
+    audit = without_values(audited.audit, lambda key: key in unknown or is_foreign(key))
+    return replace(audited, audit=shareable(audit, names))
 
 
 def delivered(audited: Audited, options: Options, bisection: Bisection | None = None) -> Audit:

@@ -1,7 +1,5 @@
 """What is audited: a model, or a copy beside its original."""
 
-from pathlib import Path
-
 from msgspec import Struct
 
 from epaudit.audit.targets import plan_reference
@@ -28,12 +26,6 @@ class Subject(Struct, frozen=True):
     def name(self) -> str:
         """Of the file that the reference runs."""
         return (self.original or self.model).path.name
-
-    @property
-    def files(self) -> list[Path]:
-        """Those of its models, which nothing may overwrite."""
-        models = filter(None, (self.model, self.original))
-        return [file for model in models for file in (model.path, *model.data_files)]
 
     def completed(self, case: Case) -> Case:
         """The reference's case, for the graph that is tested."""

@@ -80,7 +80,7 @@ def environment_of(executor: Executor, options: Options, env: str = "") -> Envir
 
 def plan_reference(executor: Executor, model: Model, options: Options) -> Reference:
     """Random operators read fixed values on it, and so on every target."""
-    spec = parse_target(options.reference)
+    spec = parse_target(options.reference or "cpu")
     if spec.precision not in (None, "fp32"):
         raise EpauditError(f"the reference runs at fp32; give --reference {spec.provider}")
     plain = Configuration(

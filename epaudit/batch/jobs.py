@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from epaudit import progress
+from epaudit import ledger, progress
 from epaudit.audit.delivery import delivered, redacted
 from epaudit.audit.known import pinned
 from epaudit.audit.pipeline import Audited
@@ -27,6 +27,7 @@ from epaudit.records import Audit
 from epaudit.report.markdown import check_template
 from epaudit.runtime.executor import Executor
 from epaudit.upgrade import baseline as baselines
+from epaudit.upgrade.recording import has_run, save_baseline
 
 Command = Literal["compare", "record", "verify"]
 Model = StrPath | ModelProto
@@ -55,6 +56,7 @@ class Job(Struct, frozen=True):
             baselines.check_replaceable(baseline)
         return options
 
+    @ledger.kept()
     def run(self, executor: Executor) -> Audit:
         """Raises EpauditError if it cannot be done."""
         options = self.options()
@@ -81,20 +83,20 @@ class Job(Struct, frozen=True):
                 known = pinned(options.known, baselines.read_document(self.baseline).audit)
                 options = replace(options, known=tuple(known))
         if recorded and self.name:
-            with suppress(OSError):  # the check then says what is wrong with the path
-                recorded.parent.mkdir(parents=True, exist_ok=True)
-        written = [each for each in (recorded, options.save_inputs) if each]
-        check_destinations(written, [])
+            _check_place(recorded)
         model = open_model(fetched(path, options.generates), options.generates)
         audited = redacted(pipeline_for(executor, model, options).audit())
-        check_destinations(written, audited.subject.files)
+        if recorded and not has_run(audited):
+            words = f"{audited.audit.conclusion} No target ran, so nothing was recorded."
+            code = audited.audit.exit_code or 3
+            return replace(audited, audit=replace(audited.audit, conclusion=words, exit_code=code))
         if options.save_inputs:
             samples = audited.case.samples
             values = (read_values(sample.inputs) for sample in samples)
             save_samples(options.save_inputs, values, len(samples) > 1)
         if recorded:
-            from epaudit.upgrade.recording import save_baseline
-
+            with suppress(OSError):  # writing then says what is wrong with the path
+                recorded.parent.mkdir(parents=True, exist_ok=True)
             save_baseline(recorded, audited, options)
             progress.say(f"wrote {recorded}")
         return audited
@@ -112,11 +114,23 @@ def model_path(model: Model, executor: Executor) -> Path:
     return folder / "model.onnx"
 
 
-def check_paths(options: Options, read: list[Model | None], written: Iterable[Path]) -> None:
-    """No output may replace a file that the command reads."""
+def _check_place(baseline: Path) -> None:
+    """One of several. Its folder is only made once there is something to put in it."""
+    first_missing = (p for p in (baseline, *baseline.parents) if p.parent.exists())
+    check_destinations([next(first_missing)])
+
+
+def check_paths(options: Options, read: Iterable[Model | None], written: Iterable[Path]) -> None:
+    """Refuse an output that cannot be written, or that would replace a file that is named."""
     check_template(options.template)
-    named = [Path(item) for item in (*read, options.against) if isinstance(item, str | os.PathLike)]
-    check_destinations(
-        [*written, *filter(None, [options.bundle])],
-        [*named, *files_of([*options.inputs, *options.outputs])],
-    )
+    ledger.will_read(named_files(options, read))
+    check_destinations([*written, *filter(None, [options.bundle])])
+
+
+def named_files(options: Options, operands: Iterable[Model | None]) -> list[Path]:
+    """Whatever in a command may be a file to read, by epaudit or by a worker."""
+    envs = (spec.partition("@")[2] for spec in (*options.targets, options.reference or ""))
+    settings = (*options.options.values(), *options.session.values())
+    words = (*operands, options.against, options.env, *envs, *options.custom_ops, *options.prompt)
+    named = [Path(word) for word in (*words, *settings) if isinstance(word, str | os.PathLike)]
+    return [*named, *files_of([*options.inputs, *options.outputs])]

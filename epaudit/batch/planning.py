@@ -3,12 +3,15 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
-from epaudit.batch.jobs import Command, Job, Model
+from epaudit import ledger
+from epaudit.batch.destinations import check_suite_writes
+from epaudit.batch.jobs import Command, Job, Model, named_files
 from epaudit.errors import EpauditError
 from epaudit.files import visible
 from epaudit.frozen import replace
@@ -59,6 +62,10 @@ def plan_jobs(
     if several or options.cluster:
         jobs = [replace(job, name=job.name or "model.onnx") for job in jobs]
         _check_several(options, model, several)
+        for job in jobs:  # before the first one writes
+            with suppress(EpauditError):  # a missing input only stops its own job
+                ledger.will_read(named_files(options_for(command, **job.keywords), [job.model]))
+        ledger.check()
         return Plan(tuple(jobs), True, options.cluster)
     return Plan((replace(jobs[0], name=""),), False)
 
@@ -111,6 +118,9 @@ def _of_suite(
             own[key] = {**own[key], **value} if is_table and key != "inputs" else value
         folder = baselines or path.with_suffix(".baselines")
         baseline = entry.baseline or folder / _baseline_name(entry.name)
+        records = command == "record" and (entry.baseline or not baselines)
+        asked = {key: own[key] for key in own.keys() & entry.keywords.keys()}
+        check_suite_writes(path, asked, keywords, baseline if records else None)
         yield Job(command, entry.path, baseline, {"known": (), **own}, name=entry.name)
 
 

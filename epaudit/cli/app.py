@@ -12,6 +12,7 @@ from pathlib import Path
 
 import click
 
+from epaudit import ledger
 from epaudit.cli.commands import app
 from epaudit.cli.flags import normalised
 from epaudit.cli.streams import outlast_readers, stdout_error
@@ -44,6 +45,7 @@ def main() -> int:
     return code or UNUSABLE
 
 
+@ledger.kept()
 def run(arguments: Sequence[str]) -> int:
     """The exit code of one command line. Only a fault of a target gives 1."""
     try:

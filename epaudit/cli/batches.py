@@ -4,8 +4,8 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,6 @@ from epaudit.batch.running import Outcome, gathered
 from epaudit.cli.display import showing_progress
 from epaudit.cli.flags import STDOUT, Keywords, Output
 from epaudit.cli.printing import Printer
-from epaudit.errors import EpauditError
-from epaudit.generation.export import open_model
-from epaudit.inputs.sources import files_of
 from epaudit.records import Audit
 from epaudit.report import markdown
 from epaudit.report.saved import audits_json
@@ -47,7 +44,7 @@ def audit_all(
         *[baselines] * (baselines == STDOUT),
     ]
     written += [plan.jobs[0].baseline] * (command == "record" and not plan.several)
-    printer = Printer(output, _read_by(plan, operands, output), filter(None, written))
+    printer = Printer(output, map(Path, operands), filter(None, written))
     markdown.check_template(keywords.get("template", markdown.TEMPLATES[0]))
     done: list[Outcome] = []
     try:
@@ -77,39 +74,10 @@ def _show_each(plan: Plan, printer: Printer, done: list[Outcome]) -> None:
                 printer.show(audit_text(outcome.audit, printer.verbose) + "\n")
 
 
-def _read_by(plan: Plan, operands: Sequence[str], output: Output) -> list[Path]:
-    files = list(map(Path, operands))
-    for job in plan.jobs:
-        named = (job.model, job.baseline if job.command == "verify" else None)
-        models = [Path(each) for each in named if isinstance(each, str | os.PathLike)]
-        try:
-            files += files_read(models, dict(job.keywords), output)
-        except EpauditError:  # an input is missing, which only stops its own job
-            if not plan.several:
-                raise
-            files += models
-    return files
-
-
 def shown(arguments: Sequence[str], output: Output) -> Keywords:
     """The keywords that follow from the command line as a whole."""
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
     return {"command": join(["epaudit", *arguments]), "pictures": bool(output.html)}
-
-
-def files_read(models: Iterable[Path], keywords: Keywords, output: Output) -> list[Path]:
-    """The files that a command reads, which no output may replace."""
-    models = [*models, *map(Path, filter(None, [keywords.get("against")]))]
-    files = [*models, *files_of([*keywords.get("inputs", ()), *keywords.get("outputs", ())])]
-    files += map(Path, filter(None, [keywords.get("metric")]))
-    paths = (output.json, output.markdown, output.html, output.junit)
-    if any(path and Path(path).is_file() for path in paths):
-        for model in models:
-            with suppress(EpauditError):
-                files += open_model(model).data_files
-            files += model.glob("*config.json") if model.is_dir() else ()
-            files.append(model / "tokenizer.json")
-    return files
 
 
 def reports(

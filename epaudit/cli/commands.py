@@ -105,12 +105,11 @@ def fix(model: str, repaired: str, keywords: Keywords, output: Output) -> int:
 
     MODEL is an .onnx file, or a language or speech model's folder.
     """
-    from epaudit.cli.batches import files_read
     from epaudit.cli.display import showing_progress
     from epaudit.cli.printing import Printer
     from epaudit.report.repair import repair_text
 
-    printer = Printer(output, files_read([Path(model)], keywords, output), [repaired])
+    printer = Printer(output, [Path(model)], [repaired])
     with showing_progress(output.quiet):
         repair = epaudit.fix(model, repaired, **keywords)
     printer.write({"json": repair.to_json})
@@ -151,13 +150,12 @@ def verify(
 @option("--package", metavar="NAME", default="onnxruntime", help="--env adds to each release")
 def bisect(model: str, keywords: Keywords, output: Output, **releases: Any) -> int:
     """Find the release that changed a result."""
-    from epaudit.cli.batches import files_read
     from epaudit.cli.display import showing_progress
     from epaudit.cli.printing import Printer
     from epaudit.report.terminal import bisection_text
 
     written = filter(None, [keywords.get("bundle")])
-    printer = Printer(output, files_read([Path(model)], keywords, output), written)
+    printer = Printer(output, [Path(model)], written)
     with showing_progress(output.quiet):
         found = epaudit.bisect(model, **releases, **keywords)
     printer.write({"json": found.to_json})
@@ -178,11 +176,13 @@ def report(audits: list[str], check: bool, keywords: Keywords, output: Output) -
     from epaudit.files import visible
     from epaudit.report.anonymous import anonymous_audit
     from epaudit.report.outcome import concluded
+    from epaudit.upgrade import gate
 
     paths = map(Path, audits)
     files = [file for p in paths for file in (visible(p, [".json"]) if p.is_dir() else [p])]
     printer = Printer(output if output != Output() else replace(output, markdown=STDOUT), files)
-    found = concluded([audit for file in files for audit in epaudit.load_audits(file)])
+    saved = (audit for file in files for audit in epaudit.load_audits(file))
+    found = concluded([gate.shown(audit) for audit in saved])
     if keywords.get("anonymize"):
         withheld = {f"file {n + 1}": "it is unusable" for n in range(len(found.errors))}
         found = concluded(list(map(anonymous_audit, found)), withheld)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rich.text import Text
 
+from epaudit import ledger
 from epaudit.cli.flags import STDOUT, Output
 from epaudit.errors import EpauditError
 from epaudit.files import check_destinations, write_text
@@ -34,7 +35,8 @@ class Printer:
                 "a bundle, a baseline or saved inputs cannot go to stdout; give a file"
             )
         files = (path for path in self.paths.values() if path != STDOUT)
-        check_destinations(map(Path, [*files, *others]), read)
+        ledger.will_read(read)
+        check_destinations(map(Path, [*files, *others]))
         self._stream = sys.stderr if on_stdout else sys.stdout
 
     @contextmanager

@@ -14,6 +14,7 @@ from epaudit.generation.fetching import fetched
 from epaudit.inputs.sources import split_source
 from epaudit.model.load import Model
 from epaudit.upgrade.baseline import SUFFIX, read_document
+from epaudit.upgrade.gate import admitted
 from epaudit.upgrade.locating import locate
 
 RECORDED = Path(f"recorded{SUFFIX}")  # where `record` writes, on the other machine
@@ -59,6 +60,7 @@ def packed(job: Job, path: Path | None) -> tuple[Parcel, Model, Model | None]:
     if job.command == "verify":
         assert job.baseline
         document = read_document(job.baseline)
+        admitted(document, options)  # so that a refusal comes once, and at once
         model, against = locate(job.baseline, document, path, against, job.allow_model_change)
     else:
         assert path

@@ -35,6 +35,7 @@ from epaudit.report.bundle import Reproducer
 from epaudit.runtime import logs
 from epaudit.runtime.launching import SCRIPTS
 from epaudit.runtime.settings import dynamic_shapes, settings_of
+from epaudit.runtime.vetting import unknown_keys
 from epaudit.runtime.workers import launch_script
 from epaudit.text import shape_text
 from epaudit.worker import wire
@@ -167,6 +168,8 @@ def _write(shown: Shown, wrong: Configuration, right: Path | None) -> Reproducer
         {key: value for key, value in settings.items() if not Path(value).anchor}
         for settings in (wrong.options, wrong.session)
     )
+    unknown = unknown_keys(executor, [wrong])
+    session = {key: value for key, value in session.items() if key not in unknown}
     plain = replace(wrong, options=options, session=session)
     raised = fault.failure if fault.symptom == "error" else None
     bad = [o for o in fault.outputs if not o.verdict.clean and o.sample == fault.sample]

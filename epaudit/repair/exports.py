@@ -10,6 +10,7 @@ from epaudit.audit.subject import plan_subject
 from epaudit.core.run import RunFailed
 from epaudit.core.stored import read_values
 from epaudit.errors import EpauditError
+from epaudit.files import replacing
 from epaudit.frozen import replace
 from epaudit.generation.case import LoopCase
 from epaudit.generation.dispatch import pipeline_for
@@ -55,7 +56,8 @@ def repair_export(pipeline: LoopPipeline, output: Path) -> Repair:
             break
         repair, missed = _checked(pipeline, first, folder, repair)
         if not repair.left:
-            shutil.move(folder, output)
+            with replacing(output) as unfinished:
+                shutil.move(folder, unfinished)
             steps, prompts = counted(case.script.steps, "step"), counted(repair.samples, "prompt")
             return written(repair, output, "export", f"{steps} of {prompts}")
         samples += [sample for sample in missed if sample < len(case.script.calls)]

@@ -33,7 +33,7 @@ def repair_model(pipeline: Pipeline, output: Path) -> Repair:
     subject, options = _without_races(pipeline.subject), pipeline.options
     executor = subject.tested.executor
     subject.model.editable_graph()
-    check_destinations([output, Path(f"{output}.data")], subject.files)
+    check_destinations([output, Path(f"{output}.data")])
     case, checks = _audited(replace(pipeline, subject=subject))
     first, *_ = checks = sorted(checks, key=lambda check: -check.verdict.severity)
     goal = Goal(case, limit_of(case, first, options))

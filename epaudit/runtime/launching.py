@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from epaudit.core.configuration import Configuration
 from epaudit.errors import EpauditError
 from epaudit.runtime.environments import find_environment
 from epaudit.runtime.process import Process
-from epaudit.runtime.scratch import Scratch
+from epaudit.scratch import scratch_folder
 from epaudit.worker.capture.imports import VARIABLE as CAPTURE
 
 SCRIPTS = Path(__file__).parents[1] / "worker"
@@ -17,7 +17,8 @@ WORKER = SCRIPTS / "main.py"
 _NOT_FOR_OUR_ENVIRONMENTS = ("PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE")
 
 Invocation = tuple[Sequence[str], Mapping[str, str]]
-_scratch: list[Scratch] = []
+_scratch: list[Path] = []
+_held = ExitStack()
 _early: list[tuple[Invocation, Process]] = []
 
 
@@ -43,22 +44,22 @@ def early_workers() -> Iterator[Callable[[str, bool], None]]:
         yield _start_early
     finally:
         end_early_processes()
-        while _scratch:
-            _scratch.pop().remove()
+        _scratch.clear()
+        _held.close()
 
 
 def _start_early(env: str, is_reference: bool) -> None:
     with suppress(EpauditError, OSError):  # the audit will say what is wrong
         if not env or (Path(env).exists() and ".whl" not in env):  # it needs no installing
-            _scratch[:] = _scratch or [Scratch()]
+            _scratch[:] = _scratch or [_held.enter_context(scratch_folder())]
             whose = Configuration(Path(), find_environment(env), is_reference=is_reference)
-            how = invocation(whose, WORKER, folder := _scratch[0].folder)
+            how = invocation(whose, WORKER, folder := _scratch[0])
             _early.append((how, Process(*how, folder / f"early{len(_early)}.log", True)))
 
 
-def new_scratch() -> Scratch:
+def new_scratch(stack: ExitStack) -> Path:
     """That of the early workers, the first time."""
-    return _scratch.pop() if _scratch else Scratch()
+    return _scratch.pop() if _scratch else stack.enter_context(scratch_folder())
 
 
 def early_process(how: Invocation) -> Process | None:

@@ -2,11 +2,12 @@
 
 import mmap
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-from epaudit.core import optimizers
+from epaudit.core import allowed, optimizers
 from epaudit.core.configuration import DIMENSIONS, DISABLED, LEVEL, Configuration
 from epaudit.core.providers import CPU, Installation
 from epaudit.errors import EpauditError
@@ -16,7 +17,6 @@ from epaudit.runtime.executor import Executor
 from epaudit.runtime.probe import probe
 from epaudit.text import listed, suggestion
 
-WRITES_FILES = re.compile(r"optimized_model|enable_profiling|^ep\.context_|_to_file$|\.debug_")
 _DISABLED_ENTRY = "optimization.disable_specified_optimizers"
 # Every supported release has these, but the compiler left no whole copy of them in some wheels.
 _INLINED = ("session.load_model_format", "session.strict_shape_type_inference")
@@ -36,7 +36,7 @@ def vet_session(
         reply, installed = worker.ask("attributes", "open", settings=session), worker.installed
     takes = reply["takes"] | {DISABLED: "A,B", DIMENSIONS: "NAME:SIZE,NAME:SIZE"}
     for key, value in session.items():
-        if WRITES_FILES.search(key):
+        if allowed.writes(key):
             raise EpauditError(f"-S {key} would have every run write files; leave it out")
         if "." not in key and key not in takes:
             advice = suggestion(key, takes) or f"use a config entry, or one of {', '.join(takes)}"
@@ -61,13 +61,28 @@ def vet_session(
     ]
 
 
+def unknown_keys(executor: Executor, configurations: Iterable[Configuration]) -> set[str]:
+    """Of their config entries, those that mean nothing to the runtime. They may hold secrets."""
+    return {
+        key
+        for each in configurations
+        for key in each.session
+        if "." in key and not _is_known(key, executor.installed(each).folder)
+    }
+
+
+def _is_known(key: str, home: Path) -> bool:
+    if allowed.is_foreign(key) or key in _INLINED:
+        return key in _INLINED
+    # A provider makes the keys of its options as it starts, so its library has only their ends.
+    ends = key.split(".", 2)[2:] if key.startswith("ep.") else []
+    return any(_is_in_libraries(text, home) for text in (key.removeprefix("run."), *ends))
+
+
 def _entries(configuration: Configuration, installed: Installation) -> Iterator[tuple[str, str]]:
-    for key, value in configuration.session.items():
-        # A provider makes the keys of its options as it starts, so its library has no copy of them.
-        if "." not in key or (key.startswith("ep.") and key.count(".") > 1):
-            continue
-        if key not in _INLINED and not _is_in_libraries(key.removeprefix("run."), installed):
-            main = _libraries(installed)[0].read_bytes()
+    for key, value in (item for item in configuration.session.items() if "." in item[0]):
+        if not _is_known(key, installed.folder):
+            main = b"".join(path.read_bytes() for path in _libraries(installed.folder)[:1])
             yield f"the config key {key}", suggestion(key, map(bytes.decode, _KEY.findall(main)))
         elif value.lower() in ("true", "false", "on", "off", "yes", "no"):
             yield f"the word in {key}={value}", "write 1 or 0"
@@ -84,23 +99,23 @@ def _optimizers(
     log = probe(executor, replace(configuration, provider=CPU.name, session=session)).log
     known = [*(logs.optimizers(log) or optimizers.PASSES), *optimizers.RULES]
     for name in names:
-        if name not in known and not _is_in_libraries(name, installed):
+        if name not in known and not _is_in_libraries(name, installed.folder):
             advice = "separate the names by ;" if "," in name else suggestion(name, known)
             yield f"the optimiser {name}", advice
 
 
-def _libraries(installed: Installation) -> list[Path]:
+def _libraries(home: Path) -> list[Path]:
     """The runtime's own first, and then its providers'."""
-    home = installed.folder
     found = [*home.glob("capi/*onnxruntime*"), *home.parent.glob("onnxruntime_ep_*/**/*")]
     native = (path for path in found if re.search(r"\.(so|dll|pyd|dylib)\b", path.name))
     return sorted(native, key=lambda path: "pybind" not in path.name)
 
 
-def _is_in_libraries(text: str, installed: Installation) -> bool:
+@cache
+def _is_in_libraries(text: str, home: Path) -> bool:
     """No API lists the keys. A library cannot act on one that is nowhere in it."""
     whole = re.compile(re.escape(text.encode()) + rb"\0")
-    for path in _libraries(installed):
+    for path in _libraries(home):
         with (
             suppress(OSError, ValueError),
             path.open("rb") as file,
@@ -109,4 +124,4 @@ def _is_in_libraries(text: str, installed: Installation) -> bool:
             starts = [match.start() for match in whole.finditer(data)]
             if any(not re.match(rb"[\w.]", data[start - 1 : start]) for start in starts):
                 return True
-    return not _libraries(installed)
+    return not _libraries(home)

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, ParamSpec, Self, TypeVar
 
@@ -20,7 +20,7 @@ from epaudit.model.values import Values
 from epaudit.model.weights import Store
 from epaudit.runtime import launching
 from epaudit.runtime.process import Process
-from epaudit.runtime.scratch import remove_abandoned
+from epaudit.scratch import remove_abandoned
 from epaudit.worker import serving, wire
 
 P = ParamSpec("P")
@@ -36,11 +36,11 @@ class Workspace:
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self._scratch = launching.new_scratch()
-        self.folder = self._scratch.folder  # what lasts as long as a worker does
+        remove_abandoned()
+        self._scratch = ExitStack()
+        self.folder = launching.new_scratch(self._scratch)  # what lasts as long as a worker does
         self.store = Store(Path(tempfile.mkdtemp(dir=self.folder)))  # and what an audit writes
         self._threads = ThreadPoolExecutor(32)
-        self._threads.submit(remove_abandoned)
         self._processes: list[Process] = []
         self._lock = threading.Lock()
         self._closed, self._logs = False, itertools.count()
@@ -58,10 +58,10 @@ class Workspace:
                     process.kill(wait=False)  # so that they give up their memory side by side
                 for process in self._processes:
                     process.kill()
-            self._scratch.remove()  # which stops a thread that judges
+            shutil.rmtree(self.store.folder, ignore_errors=True)  # which stops a thread that judges
             self._threads.shutdown(cancel_futures=True)
         finally:
-            self._scratch.remove()
+            self._scratch.close()
         self.name_a_full_disk(error)
 
     def name_a_full_disk(self, error: BaseException | None) -> None:

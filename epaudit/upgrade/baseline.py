@@ -7,10 +7,11 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
+from epaudit import ledger
 from epaudit.errors import EpauditError
 from epaudit.files import replacing
 from epaudit.frozen import replace
@@ -59,7 +60,7 @@ class Baseline(Record, frozen=True, kw_only=True):
     provider_options: dict[str, str]
     atol: dict[str, float]
     rtol: dict[str, float]
-    seed: int
+    seed: Annotated[int, msgspec.Meta(ge=0)]
     samples: tuple[RecordedSample, ...]
     session: dict[str, str] = msgspec.field(default_factory=dict)
     binding: bool = False
@@ -82,6 +83,7 @@ class _Version(msgspec.Struct):
     format: int
 
 
+@ledger.kept(apart=True)
 def check_replaceable(path: Path) -> None:
     """Recording again replaces a baseline. A slip of the hand must not replace anything else."""
     if path.is_file() and path.suffix != SUFFIX and path.stat().st_size:

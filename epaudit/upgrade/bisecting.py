@@ -110,7 +110,8 @@ def audit_first_bad(
 ) -> Audited:
     """The first bad release against the last good one's reference. It opens with that range."""
     good = _on(options, package, found.last_good)
-    reference = good.reference if "@" in good.reference else f"{good.reference}@{good.env}"
+    reference = good.reference or "cpu"
+    reference = reference if "@" in reference else f"{reference}@{good.env}"
     bad = replace(_on(options, package, found.first_bad), reference=reference)
     audited = pipeline_for(executor, load_model(path), bad).audit()
     conclusion = f"{range_text(found)} {audited.audit.conclusion}"

@@ -1,14 +1,17 @@
 """Finds the model of a baseline again, and the original that its answers are from."""
 
-from collections.abc import Iterator, Sequence
+import os
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
-from epaudit import hub
+from epaudit import hub, ledger
 from epaudit.errors import EpauditError
 from epaudit.generation.export import open_model
 from epaudit.generation.fetching import fetched
 from epaudit.model.load import Model
 from epaudit.records import ModelInfo
+from epaudit.upgrade import gate
 from epaudit.upgrade.baseline import Baseline
 
 
@@ -21,7 +24,7 @@ def locate(
     if not (given or places):
         raise EpauditError(
             f"cannot find {recorded.model.name}, the model of {path}, where it was or beside "
-            "the baseline; give its path with --model"
+            f"the baseline; give its path with --model{_download('--model', baseline.model_paths)}"
         )
     same = None if given or may_differ or not places[1:] else _with_hash(places, recorded.model)
     model = open_model(fetched(given or same or places[0], generates), generates)
@@ -40,21 +43,23 @@ def locate(
     if not original and (recorded.original or against):
         raise EpauditError(
             f"{path} holds the answers of {source.name} (sha256 {source.sha256[:12]}); give that "
-            "very file with --against"
+            f"very file with --against{_download('--against', baseline.original_paths)}"
         )
     return model, original
 
 
-def _places(baseline: Path, recorded: Sequence[str], model: ModelInfo) -> list[Path]:
-    """What is where it was, or beside the baseline; and then its place on the hub."""
+def _places(baseline: Path, recorded: tuple[str, ...], model: ModelInfo) -> list[Path]:
+    """What is where it was, or beside the baseline."""
+    places = list(gate.places(baseline, recorded, model.name))
+    ledger.will_read(places)
+    found = (p for p in places if os.path.isfile(p) or (model.graphs and os.path.isdir(p)))  # noqa: PTH112, PTH113
+    return list({place.resolve(): place for place in found}.values())
 
-    def local() -> Iterator[Path]:
-        yield from (baseline.parent / Path(place).expanduser() for place in recorded)
-        yield baseline.parent / Path(model.name).name
 
-    found = (p for p in local() if p.is_file() or (model.graphs and p.is_dir()))
-    distinct = {place.resolve(): place for place in found}.values()
-    return [*distinct, *(Path(place) for place in recorded if hub.is_address(place))]
+def _download(flag: str, recorded: tuple[str, ...]) -> str:
+    """A baseline starts no download by itself."""
+    addresses = (each for each in recorded if hub.is_address(each) and each.isprintable())
+    return "".join(f", or download it with {flag} {shlex.quote(each)}" for each in addresses)
 
 
 def _with_hash(places: Sequence[Path], model: ModelInfo) -> Path | None:

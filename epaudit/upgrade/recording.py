@@ -10,7 +10,9 @@ from epaudit.files import nearby
 from epaudit.generation.case import LoopCase
 from epaudit.model.load import Model
 from epaudit.options import Options
+from epaudit.privacy import HIDDEN
 from epaudit.records import Verdict
+from epaudit.runtime.vetting import unknown_keys
 from epaudit.upgrade.baseline import (
     FORMAT,
     Baseline,
@@ -18,6 +20,11 @@ from epaudit.upgrade.baseline import (
     RecordedSample,
     write_baseline,
 )
+
+
+def has_run(audited: Audited) -> bool:
+    """Whether there is anything to record."""
+    return any(not c.target.given and c.verdict is not Verdict.SKIPPED for c in audited.checks)
 
 
 def save_baseline(path: Path, audited: Audited, options: Options) -> None:
@@ -70,6 +77,7 @@ def save_baseline(path: Path, audited: Audited, options: Options) -> None:
         )
         for n, each in enumerate(case.script.prompts.each if isinstance(case, LoopCase) else ())
     ]
+    unknown = unknown_keys(case.executor, [check.target.configuration for check in checks.values()])
     baseline = Baseline(
         format=FORMAT,
         audit=audited.audit,
@@ -77,9 +85,9 @@ def save_baseline(path: Path, audited: Audited, options: Options) -> None:
         original_paths=_places(audited, original, path) if original else (),
         targets={label: _from_home(_spec(check.target)) for label, check in checks.items()},
         env=options.env and _from_home(options.env),
-        reference=_from_home(options.reference),
+        reference=_from_home(options.reference or "cpu"),
         provider_options=dict(options.options),
-        session=dict(options.session),
+        session={k: HIDDEN if k in unknown else v for k, v in options.session.items()},
         binding=bool(options.binding),
         deep=bool(options.deep),
         concurrency=options.concurrency or 1,

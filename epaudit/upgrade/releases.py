@@ -1,6 +1,5 @@
 """Finds the environment that a baseline was recorded in, or installs its release again."""
 
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -11,27 +10,17 @@ from epaudit.errors import EpauditError
 from epaudit.frozen import replace
 from epaudit.options import Options
 from epaudit.runtime.executor import Executor
-
-_PIN = re.compile(
-    r"(onnxruntime(-gpu|-openvino|-directml|-qnn|-ep-(webgpu|openvino|nv-tensorrt-rtx-cu\d+))?"
-    r"|numpy|openvino|tensorrt(-cu\d+)?(-libs)?)(\[[\w,]+\])?([<>=!~][<>=!~\w.,*]+)?"
-)
-
-
-def is_plain(env: str) -> bool:
-    """An interpreter that is here already, or pins of the runtime's own packages."""
-    path = Path(env).expanduser()
-    is_path = "/" in env or "\\" in env or path.is_dir()
-    if is_path and "@" not in env and ".whl" not in env:
-        return not path.is_file() or path.name.startswith("python")
-    return all(_PIN.fullmatch(item) for item in env.split())
+from epaudit.upgrade import gate
 
 
 def environment_with(
     executor: Executor, options: Options, candidates: Iterable[str], packages: dict[str, str]
 ) -> Environment | None:
-    """The first that has these versions. An empty candidate is epaudit's own environment."""
-    for env in filter(is_plain, dict.fromkeys(candidates)):
+    """The first that has these versions: the user's, or else of the baseline's `candidates`.
+
+    An empty candidate is epaudit's own environment.
+    """
+    for env in gate.environments(candidates, options):
         with suppress(EpauditError):
             environment = environment_of(executor, replace(options, env=None), env) if env else OWN
             runtime = executor.installed(Configuration(Path(), environment)).runtime

@@ -32,7 +32,9 @@ def slowdown_of(
     pins = " ".join(f"{name}=={version}" for name, version in packages.items())
     was = before.target.partition("@")[2] or baseline.env or ""
     if not (environment := environment_with(executor, options, (was, pins), packages)):
-        raise EpauditError(f"{pins} cannot be installed here")
+        raise EpauditError(
+            f"{pins} is not to be had here; give a folder that has it as --recorded-env"
+        )
     if environment.python == now.environment.python and (baseline.audit.original or not case.copy):
         return 1.0  # the same file on the same release
     progress.say(f"timing {check.target.label} in turns with {pins}")

@@ -24,10 +24,12 @@ from epaudit.options import Options
 from epaudit.records import APPLICATION, Audit, Difference, History, TargetResult, Upgrade, Verdict
 from epaudit.report.facts import audit_facts, differences
 from epaudit.runtime.executor import Executor
+from epaudit.text import listed
 from epaudit.upgrade.baseline import Baseline, of_machine, read_baseline
+from epaudit.upgrade.gate import admitted
 from epaudit.upgrade.history import REFERENCE, history_of, safety
 from epaudit.upgrade.locating import locate
-from epaudit.upgrade.releases import environment_with, is_plain
+from epaudit.upgrade.releases import environment_with
 from epaudit.upgrade.slowdown import slowdown_of
 
 
@@ -44,7 +46,7 @@ def verify_baseline(
     `machine` is the kind that this one is, in a cluster.
     """
     baseline, files = read_baseline(of_machine(path, machine, executor.store), executor.store)
-    options = _options(baseline, given)
+    options = admitted(baseline, given)
     model, against = locate(path, baseline, model_path, options.against, other_model)
     pipeline = pipeline_for(executor, model, replace(options, against=against))
     return _Verification(pipeline, baseline, files, given).audit()
@@ -80,6 +82,8 @@ class _Verification:
         recorded = (result.target for result in self.baseline.audit.results)
         if left := [each for each in recorded if each not in (*self.baseline.targets, APPLICATION)]:
             self.notes.append(f"not run again: {', '.join(left)}")
+        if unset := [key for key in self.baseline.session if key not in self.options.session]:
+            self.notes.append(f"not set again, as the runtime knows no such key: {listed(unset)}")
         pinned = [check.target.label for check in checks if check.target.env]
         if self.given.env and not self.moved and pinned:
             warning = f"--env does not move {', '.join(pinned)}; give -t PROVIDER@ENV for that"
@@ -126,8 +130,13 @@ class _Verification:
         )
 
     def _earlier(self, target: Target) -> TargetResult | None:
-        labels = {_name(spec, self.moved): label for label, spec in self.baseline.targets.items()}
-        label = labels.get(_name(target.label, self.moved))
+        labels = (
+            label
+            for any_env in (False, self.moved)
+            for label, spec in self.baseline.targets.items()
+            if _name(spec, any_env) == _name(target.label, any_env)
+        )
+        label = next(labels, None)
         return next((r for r in self.baseline.audit.results if r.target == label), None)
 
     def _history(self, check: Check, result: TargetResult) -> History:
@@ -168,7 +177,8 @@ class _Verification:
         candidates = filter(None, (self.baseline.env, pin))
         if not (found := environment_with(case.executor, self.options, candidates, {"": version})):
             self.notes.append(
-                "nothing is explained: the reference that made the baseline cannot be run here"
+                "nothing is explained: the reference that made the baseline cannot be run here; "
+                "give a folder that has it as --recorded-env"
             )
             return None
         then = replace(self.options, reference=f"{now.provider}@{found.label}", against=None)
@@ -216,37 +226,6 @@ def _name(label: str, any_env: bool) -> str:
     """What identifies a target with its recorded self."""
     spec = parse_target(label.replace(CACHED, ""))
     return f"{key_of(spec.provider)}:{spec.precision}@{'' if any_env else spec.env}"
-
-
-def _options(baseline: Baseline, given: Options) -> Options:
-    specs = [*(() if given.targets else baseline.targets.values()), baseline.reference]
-    for spec in specs:
-        if not is_plain(spec.partition("@")[2]):
-            raise EpauditError(
-                f"the baseline asks to run {spec!r}, which epaudit will not install on a file's "
-                "word; if you trust it, name the targets yourself with -t"
-            )
-    targets = given.targets or list(baseline.targets.values())
-    running = {key_of(parse_target(spec).provider) for spec in (*targets, baseline.reference)}
-    running |= {"cuda"} if "tensorrt" in running else set()
-    kept = {
-        k: v for k, v in baseline.provider_options.items() if key_of(k.split(".")[0]) in running
-    }
-    return replace(
-        given,
-        targets=targets,
-        reference=baseline.reference,
-        options={**kept, **given.options},
-        session={**baseline.session, **given.session},
-        binding=baseline.binding if given.binding is None else given.binding,
-        deep=baseline.deep if given.deep is None else given.deep,
-        concurrency=given.concurrency or baseline.concurrency,
-        atol={**baseline.atol, **given.atol},
-        rtol={**baseline.rtol, **given.rtol},
-        seed=baseline.seed,
-        known=baseline.known if given.known is None else given.known,
-        max_slowdown=given.max_slowdown or baseline.max_slowdown,
-    )
 
 
 def _with_upgrade(audit: Audit, recorded: Audit, reference: Verdict) -> Audit:
