@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from epaudit.errors import EpauditError
-from epaudit.version import __version__
+from epaudit.base.errors import EpauditError
+from epaudit.base.version import __version__
 
 if TYPE_CHECKING:
     from epaudit.api import (
@@ -71,7 +71,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Names load on first use, so that `epaudit --help` does not wait for numpy."""
+    """Names load on first use, since every run of pytest loads the plugin."""
     if name == "testing":
         return importlib.import_module("epaudit.testing")
     if name not in __all__:

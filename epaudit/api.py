@@ -9,36 +9,40 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-from epaudit import ledger
-from epaudit import progress as progress_log
-from epaudit.audit.delivery import delivered, redacted
-from epaudit.batch.jobs import Model as Model
-from epaudit.batch.jobs import check_paths, model_path
-from epaudit.batch.planning import Plan, plan_jobs
-from epaudit.batch.running import Outcome, gathered, run_here
-from epaudit.case.reference import Reference
-from epaudit.case.refusals import unusable
-from epaudit.core.configuration import UNOPTIMISED, Configuration
-from epaudit.core.run import RunFailed
-from epaudit.errors import EpauditError
-from epaudit.files import StrPath, check_destinations
-from epaudit.frozen import replace
-from epaudit.generation.dispatch import pipeline_for
-from epaudit.generation.export import open_model
-from epaudit.generation.fetching import fetched
+from epaudit.backends import Network, Run, RunFailed, Runner, Workload
+from epaudit.backends.networks import edited
+from epaudit.backends.planning import plan_network, plan_targets
+from epaudit.backends.survey import survey
+from epaudit.base import EpauditError, ledger, replace
+from epaudit.base import progress as progress_log
+from epaudit.base.files import StrPath, check_destinations
+from epaudit.base.privacy import shareable, without_values
+from epaudit.base.progress import Listener
+from epaudit.base.text import listed
+from epaudit.generation.downloads import fetched
+from epaudit.generation.export import Export, open_model
 from epaudit.model import graph
 from epaudit.model.load import load_model
 from epaudit.model.weights import save_model
 from epaudit.options import Options, Sources, options_for
-from epaudit.privacy import shareable, without_values
-from epaudit.progress import Listener
 from epaudit.records import Audit, Audits, Bisection, Fingerprint, ProgramAudit, Repair
 from epaudit.report import markdown
 from epaudit.report.anonymous import anonymous_bisection
-from epaudit.runtime.executor import Executor
-from epaudit.runtime.vetting import unknown_keys
-from epaudit.text import listed
-from epaudit.upgrade import gate
+from epaudit.report.html import audit_html
+from epaudit.report.junit import audit_junit
+from epaudit.report.saved import read_audits
+from epaudit.report.terminal import audit_text
+from epaudit.workflows import gate
+from epaudit.workflows.batch.jobs import Model, check_paths, model_path
+from epaudit.workflows.batch.plans import Plan, plan_jobs
+from epaudit.workflows.batch.running import Outcome, gathered, run_here
+from epaudit.workflows.cluster.fleet import on_cluster
+from epaudit.workflows.delivery import private_keys_of
+from epaudit.workflows.repair.exports import repair_export
+from epaudit.workflows.repair.fix import repair_model
+from epaudit.workflows.run import Program
+from epaudit.workflows.subject import open_original
+from epaudit.workflows.upgrade.bisect import bisect_releases, with_bundle
 
 Format = Literal["text", "markdown", "html", "junit"]
 
@@ -90,52 +94,42 @@ def bisect(
     **keywords: Any,
 ) -> Bisection:
     """Find the last good and the first bad release of `package`."""
-    from epaudit.upgrade.bisecting import audit_first_bad, bisect_releases
-
     options = options_for("bisect", inputs=inputs, **keywords)
     check_paths(options, [model], [])
-    with _executor(options) as executor:
-        path = fetched(model_path(model, executor))
-        found = bisect_releases(executor, path, package, good, bad, options)
+    with _runner(options) as runner:
+        path = fetched(model_path(model, runner))
+        found = bisect_releases(runner, path, package, good, bad, options)
         if options.anonymize:
             found = anonymous_bisection(found)
-        if not options.bundle:
-            return found
-        audited = redacted(audit_first_bad(executor, path, found, package, options))
-        return replace(found, bundle=delivered(audited, options, found).bundle)
+        return with_bundle(runner, path, found, package, options) if options.bundle else found
 
 
 @ledger.kept()
 def fix(model: Model, output: StrPath, inputs: Sources | None = None, **keywords: Any) -> Repair:
     """Write a model that is clean on one target. Where there is none, nothing is written."""
-    from epaudit.generation.pipeline import LoopPipeline
-    from epaudit.repair.exports import repair_export
-    from epaudit.repair.repairing import repair_model
-
     options = options_for("fix", inputs=inputs, **keywords)
     check_paths(options, [model], [Path(output)])
-    with _executor(options) as executor:
-        path = fetched(model_path(model, executor), options.generates)
-        pipeline = pipeline_for(executor, open_model(path, options.generates), options)
-        if isinstance(pipeline, LoopPipeline):
-            repair = repair_export(pipeline, Path(output))
+    with _runner(options) as runner:
+        path = fetched(model_path(model, runner), options.generates)
+        opened = open_model(path, options.generates)
+        original = open_original(opened, options.against)
+        if isinstance(opened, Export):
+            repair = repair_export(runner, opened, original, options, Path(output))
         else:
-            repair = repair_model(pipeline, Path(output))
-        asked = [target.configuration for target in pipeline.targets()]
-        return without_values(repair, unknown_keys(executor, asked).__contains__)
+            repair = repair_model(runner, opened, original, options, Path(output))
+        asked = plan_targets(runner, plan_network(runner, opened, options), options)
+        return without_values(repair, private_keys_of(runner, asked).__contains__)
 
 
 @ledger.kept()
 def run(program: Sequence[StrPath], /, **keywords: Any) -> ProgramAudit:
     """Run a Python program unchanged, and audit each session that it opens."""
-    from epaudit.application.program import Program
-
     if isinstance(program, str):
         raise TypeError("give the command as a list, such as ['python', 'app.py']")
     options = options_for("run", **keywords)
     check_paths(options, program, [])
-    with _executor(options) as executor:
-        (captured := Program(executor, options)).run([os.fspath(word) for word in program])
+    with _runner(options) as runner:
+        (captured := Program(runner, options)).run([os.fspath(word) for word in program])
         return captured.audit()
 
 
@@ -153,12 +147,10 @@ class Captured:
 @contextmanager
 def capture(**keywords: Any) -> Iterator[Captured]:
     """Audit the sessions that are used inside the block, as `run` does those of a program."""
-    from epaudit.application.program import Program
-
     options, captured = options_for("run", **keywords), Captured()
-    with ledger.kept(), _executor(options) as executor:
+    with ledger.kept(), _runner(options) as runner:
         check_paths(options, [], [])
-        program = Program(executor, options)
+        program = Program(runner, options)
         try:
             with program.here():
                 yield captured
@@ -168,10 +160,8 @@ def capture(**keywords: Any) -> Iterator[Captured]:
 
 def fingerprint(env: StrPath | None = None, *, progress: Listener | None = None) -> Fingerprint:
     """Describe this machine and an environment, and really start each of its providers."""
-    from epaudit.system.survey import survey
-
-    with _executor(Options(timeout=120, progress=progress)) as executor:
-        return shareable(survey(executor, os.fspath(env) if env else None))
+    with _runner(Options(timeout=120, progress=progress)) as runner:
+        return shareable(survey(runner, os.fspath(env) if env else None))
 
 
 def render(
@@ -186,24 +176,16 @@ def render(
     if form == "markdown":
         return markdown.audit_markdown(some, template)
     if form == "html":
-        from epaudit.report.html import audit_html
-
         return audit_html(some)
     if form == "junit":
-        from epaudit.report.junit import audit_junit
-
         return audit_junit(some)
     if form != "text":
         raise EpauditError(f"there is no format {form!r}; use text, markdown, html or junit")
-    from epaudit.report.terminal import audit_text
-
     return "\n".join(audit_text(audit).plain for audit in some)
 
 
 def load_audits(path: StrPath) -> list[Audit]:
     """The audits in a file that `--json` or `Audit.to_json` wrote."""
-    from epaudit.report.saved import read_audits
-
     return read_audits(Path(path))
 
 
@@ -218,17 +200,15 @@ def convert_to_fp32(model: Model, output: StrPath) -> None:
 
 
 @contextmanager
-def _executor(options: Options) -> Iterator[Executor]:
-    with progress_log.heard_by(options.progress), Executor(options.timeout) as executor:
-        yield executor
+def _runner(options: Options) -> Iterator[Runner]:
+    with progress_log.heard_by(options.progress), Runner(options.timeout) as runner:
+        yield runner
 
 
 def outcomes(plan: Plan) -> Generator[Outcome, None, None]:
     """Of its jobs, here or on its cluster. The command line shows each as it comes."""
     if not plan.cluster:
         return run_here(plan)
-    from epaudit.cluster.fleet import on_cluster
-
     return on_cluster(plan.cluster, plan.jobs)
 
 
@@ -242,17 +222,17 @@ def _done(plan: Plan) -> Audit | Audits:
 def _convert(
     model: Model, output: Path, keep: tuple[str, ...] | None = None, widened: bool = False
 ) -> None:
-    with _executor(Options()) as executor:
-        source = load_model(model_path(model, executor))
+    with _runner(Options()) as runner:
+        source = load_model(model_path(model, runner))
         check_destinations([output, Path(f"{output}.data")])
         proto, name = source.editable_graph(), source.path.name
         if unknown := set(keep or ()) - set(map(graph.label, graph.all_nodes(proto.graph))):
             raise EpauditError(
                 f"{name} has no node {listed(sorted(unknown))}; check the names to keep"
             )
-        plain = Configuration(source.path, session=UNOPTIMISED, is_reference=True)
-        reference = Reference(executor, plain, proto)
+        target = Network(source, proto, plan_network(runner, source, Options()).answerer).reference
         try:
-            save_model(reference.edited(replace(plain, keep=keep, widened=widened)), output)
+            save_model(edited(runner, replace(target, keep=keep, widened=widened)), output)
         except RunFailed as error:
-            raise unusable(reference, error.failure, name) from error
+            refused = Run(target, Workload(), failure=error.failure)
+            raise EpauditError(target.backend.refusal(runner, refused)) from error

@@ -10,12 +10,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from epaudit import parsing
-from epaudit.errors import EpauditError
-from epaudit.files import StrPath
-from epaudit.progress import Listener
-from epaudit.text import suggestion
-from epaudit.user_code import metric_in
+from epaudit.base import EpauditError, parsing
+from epaudit.base.files import StrPath
+from epaudit.base.progress import Listener
+from epaudit.base.text import suggestion
+from epaudit.base.user_code import metric_in
 
 Source = StrPath | Mapping[str, Any]
 Sources = Source | Sequence[Source]
@@ -290,9 +289,11 @@ def options_for(command: str, /, **keywords: Any) -> Options:
     known = spellings(Options, command)
     for name in keywords.keys() - known.keys():
         raise TypeError(f"unexpected keyword argument {name!r} {suggestion(name, known)}".strip())
-    given = {}
+    given: dict[str, Any] = {}
     for name, value in keywords.items():
         convert = known[name].convert
         if value is not None and not (convert is Path and value == ""):
             given[name] = convert(value) if convert else value
+    if given.get("against") or command != "compare":
+        given["latency"] = True
     return Options(**given)

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from epaudit.errors import EpauditError
+from epaudit.base import EpauditError
 
 if TYPE_CHECKING:  # every run of pytest imports this file, so the rest waits for a suite
-    from epaudit.batch.jobs import Job
-    from epaudit.batch.running import Outcome
-    from epaudit.runtime.executor import Executor
+    from epaudit.backends import Runner
+    from epaudit.workflows.batch.jobs import Job
+    from epaudit.workflows.batch.running import Outcome
 
 _EVERY = "every provider"
-_EXECUTOR: pytest.StashKey[Executor] = pytest.StashKey()
+_RUNNER: pytest.StashKey[Runner] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -43,7 +43,7 @@ class Suite(pytest.File):
 
     def collect(self) -> Iterator[Model]:
         """Its models."""
-        from epaudit.batch.planning import plan_jobs
+        from epaudit.workflows.batch.plans import plan_jobs
 
         verifies, env = (self.config.getoption(f"epaudit_{name}") for name in ("verify", "env"))
         try:
@@ -68,14 +68,13 @@ class Model(pytest.Collector):
     @cached_property
     def outcome(self) -> Outcome:
         """All the suites of a run share their workers."""
-        from epaudit.batch.running import attempted
-        from epaudit.runtime.executor import Executor
+        from epaudit.backends import Runner
+        from epaudit.workflows.batch.running import attempted
 
-        if _EXECUTOR not in self.config.stash:
-            self.config.stash[_EXECUTOR] = executor = Executor(0)
-            self.config.add_cleanup(lambda: executor.__exit__(None, None, None))
-        self.config.stash[_EXECUTOR].begin_anew()
-        return attempted(self.job, self.config.stash[_EXECUTOR])
+        if _RUNNER not in self.config.stash:
+            self.config.stash[_RUNNER] = runner = Runner(0)
+            self.config.add_cleanup(lambda: runner.__exit__(None, None, None))
+        return attempted(self.job, self.config.stash[_RUNNER])
 
 
 class Target(pytest.Item):
@@ -83,7 +82,7 @@ class Target(pytest.Item):
 
     def runtest(self) -> None:
         """Fail with the audit's table."""
-        from epaudit.audit.targets import names_target
+        from epaudit.backends.planning import names_target
         from epaudit.report.terminal import audit_text
 
         assert isinstance(self.parent, Model)

@@ -105,7 +105,7 @@ class Runtime(Record, frozen=True, kw_only=True):
     libraries: dict[str, str] = {}  # only those that the process really loaded
 
 
-class Finding(Record, frozen=True, kw_only=True):
+class Diagnosis(Record, frozen=True, kw_only=True):
     """Something wrong with a set-up, and what to do about it."""
 
     rule: str
@@ -140,7 +140,7 @@ class Fingerprint(Record, frozen=True, kw_only=True):
     variables: dict[str, str]
     unavailable: dict[str, str]  # field -> why it could not be read
     providers: tuple[ProviderStatus, ...] = ()
-    findings: tuple[Finding, ...] = ()
+    findings: tuple[Diagnosis, ...] = ()
 
 
 class Pattern(Record, frozen=True, kw_only=True):
@@ -465,6 +465,7 @@ class TargetResult(Record, frozen=True, kw_only=True):
     original_cost: Cost | None = None  # with --against: that of the original on this target
     generation: Generation | None = None
     known: Known | None = None
+    builds: int | None = None  # the sessions or engines made for it, explanation included
 
     @property
     def findings(self) -> tuple[Fault, ...]:

@@ -5,12 +5,13 @@ from typing import Any
 from epaudit import api
 from epaudit.options import Sources
 from epaudit.records import Audit, Audits
+from epaudit.workflows.batch.jobs import Model
 
 __all__ = ["assert_consistent"]
 
 
 def assert_consistent(
-    model: api.Model, inputs: Sources | None = None, **keywords: Any
+    model: Model, inputs: Sources | None = None, **keywords: Any
 ) -> Audit | Audits:
     """Fail, with the table as the message, unless `epaudit compare` would exit 0."""
     __tracebackhide__ = True

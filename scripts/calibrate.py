@@ -25,13 +25,12 @@ import planted
 from closeness import TOLERANCES, all_close
 from tabulate import tabulate
 
-from epaudit.core.stored import read_values
-from epaudit.generation.dispatch import pipeline_for
+from epaudit.backends import Runner, read_values
 from epaudit.model import graph
 from epaudit.model.load import load_model
 from epaudit.options import Options
 from epaudit.records import Verdict
-from epaudit.runtime.executor import Executor
+from epaudit.workflows.subject import compared
 
 T = TypeVar("T")
 Rows = list[list[object]]
@@ -42,11 +41,11 @@ ALLCLOSE = [f"allclose {tolerance:.0e}" for tolerance in TOLERANCES]
 def real_model(model: Path, options: Options) -> list[list[object]]:
     """One row for each target. The allclose columns count the clean samples that it rejects."""
     rows: list[list[object]] = []
-    with Executor(options.timeout) as executor:
-        audited = pipeline_for(executor, load_model(model), options).audit()
-        expected = audited.case.expected.by_sample
+    with Runner(options.timeout) as runner:
+        audited = compared(runner, load_model(model), options)
+        expected = audited.case.answers.by_sample
         for check in audited.checks:
-            judgement, nodes = check.judgement, check.nodes
+            judgement = check.judgement
             row: list[object] = [model.stem, check.target.label]
             rows.append(row)
             if judgement.failure:
@@ -63,13 +62,14 @@ def real_model(model: Path, options: Options) -> list[list[object]]:
                 f"{max(excesses, default=0):.2f}",
                 *(sum(not all_close(*pair, t, t) for pair in pairs) for t in TOLERANCES),
             ]
-            if nodes:
-                wrong = (f"{graph.label(w.nodes[-1])} ({len(w.nodes)})" for w in nodes.wrong)
+            if check.nodes_checked is not None:
                 finds = (
-                    f"{'extreme' if each.extreme else 'FOUND'}: {each.judgement.variation}"
-                    for each in check.leads
+                    f"{graph.label(each.nodes[-1])} ({len(each.nodes)})"
+                    if each.source == "nodes"
+                    else f"{each.source.upper()}: {each.judgement.variation}"
+                    for each in check.findings
                 )
-                row += [f"{nodes.share:.1%}", "; ".join([*wrong, *nodes.notes, *finds])]
+                row += [f"{check.nodes_checked:.1%}", "; ".join([*finds, *check.notes])]
             row[2] = f"{row[2]} ({judgement.variation})" if judgement.variation else row[2]
     return rows
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from epaudit.judge.spread import flatten
 from epaudit.model.values import Values, name_of
-from epaudit.verdict.spread import flatten
 
 TOLERANCES = (1e-5, 1e-3)
 

@@ -18,17 +18,14 @@ from closeness import TOLERANCES, all_close
 from onnx.backend.test.case.node import collect_testcases
 
 from epaudit import EpauditError, Verdict
-from epaudit.audit.targets import Target, plan_reference, plan_targets
-from epaudit.case.case import Case
-from epaudit.core.run import Call, RunFailed, Workload
-from epaudit.core.stored import read_values
-from epaudit.frozen import replace
-from epaudit.generation.dispatch import pipeline_for
+from epaudit.backends import Call, RunFailed, Runner, Target, Workload, read_values
+from epaudit.backends.planning import plan_network, plan_targets
+from epaudit.backends.worker import wire
+from epaudit.base import replace
+from epaudit.judge import Case, Judgement, answered, check
 from epaudit.model.load import load_model
 from epaudit.options import Options
-from epaudit.runtime.executor import Executor
-from epaudit.verdict.judge import Judgement
-from epaudit.worker import wire
+from epaudit.workflows.subject import compared
 
 COLUMNS = ("ran", "clean", "unstable", "failed", "real", "false", *map(str, TOLERANCES))
 _BATCH = 60
@@ -36,7 +33,7 @@ _BATCH = 60
 # Some cases expect exact zeros, and none allows for a precision below float32.
 _SLIGHT, _GROSS = 1e-5, 0.05
 
-Finding = tuple[str, list[str], str]  # the target, the columns that it counts in, and a remark
+Counted = tuple[str, list[str], str]  # the target, the columns that it counts in, and a remark
 
 
 @dataclass(frozen=True)
@@ -90,19 +87,19 @@ def _written(folder: Path, only: str) -> Iterator[NodeTest]:
             yield NodeTest(case.name, place, case.rtol, case.atol)
 
 
-def _batch(tests: list[NodeTest], options: Options, isolate: bool) -> list[Finding]:
+def _batch(tests: list[NodeTest], options: Options, isolate: bool) -> list[Counted]:
     """Clean cases share their workers. Anything else is audited again, alone, as a user would."""
-    findings: list[Finding] = []
-    with Executor(options.timeout) as executor:
+    findings: list[Counted] = []
+    with Runner(options.timeout) as runner:
         for test in tests:
-            reference = plan_reference(executor, load_model(test.folder / "model.onnx"), options)
+            network = plan_network(runner, load_model(test.folder / "model.onnx"), options)
             try:
-                case = Case.of(reference, Workload((Call((test.folder / "inputs",)),)))
+                case = answered(runner, network, Workload((Call((test.folder / "inputs",)),)))
             except RunFailed:
                 continue  # the reference cannot run it
             again = []
-            for target in plan_targets(reference, options):
-                if isolate or (seen := case.check(target.configuration)).verdict.needs_explaining:
+            for target in plan_targets(runner, network, options):
+                if isolate or (seen := check(runner, case, target)).verdict.needs_explaining:
                     again.append(target.label)
                 else:
                     findings.append(_classified(test, target, case, seen))
@@ -111,28 +108,26 @@ def _batch(tests: list[NodeTest], options: Options, isolate: bool) -> list[Findi
     return findings
 
 
-def _alone(test: NodeTest, options: Options) -> list[Finding]:
+def _alone(test: NodeTest, options: Options) -> list[Counted]:
     options = replace(options, inputs=[v] if (v := read_values(test.folder / "inputs")) else [])
     try:
-        with Executor(options.timeout) as executor:
-            audited = pipeline_for(
-                executor, load_model(test.folder / "model.onnx"), options
-            ).audit()
+        with Runner(options.timeout) as runner:
+            audited = compared(runner, load_model(test.folder / "model.onnx"), options)
             return [_classified(test, c.target, audited.case, c.judgement) for c in audited.checks]
     except EpauditError as error:
         return [(target, ["", "refused"], f"{test.name}: {error}") for target in options.targets]
 
 
-def _classified(test: NodeTest, target: Target, case: Case, seen: Judgement) -> Finding:
+def _classified(test: NodeTest, target: Target, case: Case, seen: Judgement) -> Counted:
     if seen.verdict is Verdict.SKIPPED:
         return target.label, [], ""
     if seen.failure:
         return target.label, ["ran", "failed"], f"{test.name}: {seen.failure.message}"
     assert seen.got
     suite, ours, theirs = map(
-        read_values, (test.folder / "expected", case.expected.outputs[0], seen.got)
+        read_values, (test.folder / "expected", case.answers.outputs[0], seen.got)
     )
-    slack = _SLIGHT if target.configuration.precision == "fp32" else _GROSS
+    slack = _SLIGHT if target.precision == "fp32" else _GROSS
     right = all_close(suite, ours, test.rtol, test.atol, _SLIGHT) and all_close(
         suite, theirs, test.rtol, test.atol, slack
     )

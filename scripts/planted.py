@@ -7,24 +7,21 @@ from typing import Any
 
 import numpy as np
 from closeness import TOLERANCES, all_close
+from onnx import NodeProto
 
-from epaudit.audit.targets import plan_reference, plan_targets
-from epaudit.case.case import Case
-from epaudit.case.reference import Reference
-from epaudit.case.sampling import sample_case
-from epaudit.core.configuration import Configuration
-from epaudit.core.stored import read_values
-from epaudit.frozen import replace
+from epaudit.backends import Network, Runner, Target, read_values
+from epaudit.backends.planning import plan_network, plan_targets
+from epaudit.base import replace
+from epaudit.judge import Case, judge
+from epaudit.judge.samples import sample_case
+from epaudit.judge.spread import flatten
 from epaudit.model import graph
 from epaudit.model.builder import Builder
 from epaudit.model.load import load_model
-from epaudit.model.proto import NodeProto
 from epaudit.model.signature import Slot
 from epaudit.model.values import Array
 from epaudit.model.weights import to_array
 from epaudit.options import Options
-from epaudit.runtime.executor import Executor
-from epaudit.verdict.spread import flatten
 
 SHARES = [1.0] + [step * 10.0**power for power in range(-1, -7, -1) for step in (5, 2, 1)]
 Plant = Callable[[Builder, float, Array], None]  # the model, the fault's size, the right output
@@ -165,44 +162,38 @@ FAULTS: list[tuple[str, Callable[[Builder], Slot] | None, list[Plant]]] = [
 def rows(folder: Path, options: Options, number: int) -> list[list[object]]:
     """For one entry of FAULTS."""
     name, head, plants = FAULTS[number]
-    with Executor(options.timeout) as executor:
-        reference = plan_reference(executor, load_model(folder / f"{name}.onnx"), options)
-        if head and reference.proto:
-            output = head(build := Builder(reference.proto, "head"))
+    with Runner(options.timeout) as runner:
+        network = plan_network(runner, load_model(folder / f"{name}.onnx"), options)
+        if head and network.proto:
+            output = head(build := Builder(network.proto, "head"))
             build.model.graph.node.extend(build.nodes)
             build.model.graph.ClearField("output")
             build.model.graph.output.append(output.value_info())
-            reference = reference.of(build.model)
-        case = sample_case(reference, replace(options, samples=1), name)
+            network = network.of(build.model)
+        case = sample_case(runner, network, replace(options, samples=1))
         return [
-            [
-                name,
-                plant.__name__.replace("_", " "),
-                t.label,
-                *_smallest(case, t.configuration, plant),
-            ]
-            for plant, t in itertools.product(plants, plan_targets(reference, options))
+            [name, plant.__name__.replace("_", " "), t.label, *_smallest(runner, case, t, plant)]
+            for plant, t in itertools.product(plants, plan_targets(runner, network, options))
         ]
 
 
-def _smallest(case: Case, configuration: Configuration, plant: Plant) -> list[str]:
+def _smallest(runner: Runner, case: Case, target: Target, plant: Plant) -> list[str]:
     """For epaudit and for each allclose. One that rejects the healthy model has no such size."""
-    expected = read_values(case.expected.outputs)
+    expected = read_values(case.answers.outputs)
 
-    def alarms(graph: Reference) -> list[bool]:
-        seen = case.judge(case.executor.execute(graph.prepared(configuration), case.workload))
+    def alarms(network: Network) -> list[bool]:
+        seen = judge(runner, case, runner.run(target.on(network), case.workload))
         got = read_values(seen.got) if seen.got else {}
         alarm = seen.verdict.fault if plant in SIZELESS else not seen.verdict.clean
         return [alarm, *(not all_close(expected, got, t, t) for t in TOLERANCES)]
 
-    healthy = alarms(case.reference)
+    healthy = alarms(case.model)
     found = ["rejects it unplanted" if alarm else "none" for alarm in healthy]
     catching, sizes = [not alarm for alarm in healthy], SHARES[: 1 if plant in SIZELESS else None]
     for size in itertools.takewhile(lambda _: any(catching), sizes):
-        assert case.reference.proto
-        build = Builder(case.reference.proto, "planted")
+        build = Builder(case.model.graph, "planted")
         plant(build, size, flatten(next(iter(expected.values()))).array)
-        caught = alarms(case.reference.of(build.model))
+        caught = alarms(case.model.of(build.model))
         catching[:] = [still and now for still, now in zip(catching, caught, strict=True)]
         caught_at = "caught" if plant in SIZELESS else f"{size:.0e}"
         found = [caught_at if now else text for now, text in zip(catching, found, strict=True)]

@@ -18,7 +18,7 @@ from standins import forking
 from standins.fake_nvml import fake_nvml
 
 import epaudit
-from epaudit.runtime.environments import find_environment
+from epaudit.backends.environments import find_environment
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -36,7 +36,7 @@ def private_cache(tmp_path_factory):
 def forked_workers(request, monkeypatch):
     marks = {mark.name for mark in request.node.iter_markers()}
     if sys.platform == "linux" and marks.isdisjoint({"unforked", "gpu", "tensorrt"}):
-        monkeypatch.setattr("epaudit.runtime.process.subprocess", forking.SUBPROCESS)
+        monkeypatch.setattr("epaudit.backends.process.subprocess", forking.SUBPROCESS)
 
 
 @pytest.fixture
@@ -96,9 +96,9 @@ def nvml(monkeypatch):
     """Gives this process GPUs; with none, NVML fails as it does without a driver."""
 
     def install(*gpus, cuda=(), **quirks):
-        monkeypatch.setattr("epaudit.runtime.gpus.cuda_devices", lambda: list(cuda))
+        monkeypatch.setattr("epaudit.backends.gpus.cuda_devices", lambda: list(cuda))
         quirks = quirks if gpus else {"unsupported": ["Init"]}
-        monkeypatch.setitem(sys.modules, "pynvml", fake_nvml(gpus, **quirks))
+        monkeypatch.setattr("epaudit.backends.gpus.pynvml", fake_nvml(gpus, **quirks))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
     return install

@@ -1,8 +1,12 @@
 """Tiny models for the tests."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 from onnx import numpy_helper, parser
+
+DATA = Path(__file__).parent / "data"
 
 
 def normal(*shape, seed=0):

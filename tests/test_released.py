@@ -177,5 +177,7 @@ def test_every_public_name_and_every_key_of_a_record():
         fingerprint load_audits record render verify"""
     assert set(names.split()) <= set(epaudit.__all__)
     for name, keys in json.loads((FORMAT1 / "records.json").read_text()).items():
-        assert set(keys.split()) <= set(getattr(epaudit.records, name).__struct_fields__)
+        assert set(keys.split()) <= set(
+            getattr(epaudit.records, {"Finding": "Diagnosis"}.get(name, name)).__struct_fields__
+        )
     assert " ".join(epaudit.Verdict) == "identical noise skipped unstable diverged failed"

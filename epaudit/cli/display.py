@@ -5,7 +5,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from epaudit.progress import log
+from rich import progress as progress
+from rich.console import Console
+
+from epaudit.base.progress import log
 from epaudit.report.words import clipped, printable
 
 
@@ -19,9 +22,6 @@ class _Live(logging.Handler):
     """One line for each target, below one for the audit as a whole."""
 
     def __init__(self) -> None:
-        from rich import progress
-        from rich.console import Console
-
         super().__init__()
         self.lines: dict[str, progress.TaskID] = {}
         self.bars = progress.Progress(

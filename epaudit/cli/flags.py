@@ -1,15 +1,21 @@
 """Gives each command the flags of the options that it takes."""
 
 import itertools
+import os
 import re
+import shlex
+import subprocess
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any
 
-import click
+from msgspec import Struct
+from typer import Context, Option, Typer
+from typer.core import TyperCommand, TyperOption
 
-from epaudit.errors import EpauditError
+from epaudit.base import EpauditError
 from epaudit.options import Options, Spelling, report_option, spellings
 
 STDOUT = "-"
@@ -44,64 +50,72 @@ class Output:
     # fmt: on
 
 
-class Command(click.Command):
-    """Its function gets the flags of the tables as `keywords` and `output`, beside its own."""
+class Line(Struct, frozen=True):
+    """One command line. `keywords` are the library's, for the flags that were given."""
 
-    def __init__(self, name: str, callback: Callable[..., int], **settings: Any) -> None:
-        super().__init__(name, callback=callback, **settings)
-        self._tables = [spellings(holder, name) for holder in (Options, Output)]
-        self._flags = {n: each for table in self._tables for n, each in table.items() if each.flag}
-        self.params += itertools.starmap(_option, self._flags.items())
+    keywords: Keywords
+    output: Output
+    arguments: Sequence[str]  # as they were typed
 
-    def invoke(self, ctx: click.Context) -> Any:
-        """Flags that were not given are left out."""
-        keywords, output = (_parsed(ctx.params, table) for table in self._tables)
-        ctx.params |= {"keywords": keywords} if self._tables[0] else {}
-        ctx.params |= {"output": Output(**output)} if self._tables[1] else {}
-        return super().invoke(ctx)
+    @property
+    def for_an_audit(self) -> Keywords:
+        """With the keywords that follow from the line as a whole."""
+        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+        whole = {"command": join(["epaudit", *self.arguments]), "pictures": bool(self.output.html)}
+        return self.keywords | whole
 
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+
+class _Grouped(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
         """The command's own options and the usual ones, and then the others by their groups."""
-
-        def rank(parameter: click.Parameter) -> int:
-            return (
-                (*_USUAL, parameter.name).index(parameter.name)
-                if parameter.name in self._flags
-                else -1
-            )
-
         groups = defaultdict(list)
-        for parameter in sorted(self.params, key=rank):
-            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
-                is_usual = rank(parameter) < len(_USUAL) or len(self._flags) < len(_USUAL)
-                groups["Options" if is_usual else self._flags[str(parameter.name)].group].append(
-                    record
-                )
+        for each in (each for each in self.params if isinstance(each, TyperOption)):
+            groups[each.rich_help_panel or "Options"].append(each.get_help_record(ctx))
         for title, records in groups.items():
             with formatter.section(title):
                 formatter.write_dl(records)
 
 
-def _option(name: str, spelling: Spelling) -> click.Option:
+def with_flags(app: Typer, **settings: Any) -> Callable[[Callable[..., int]], None]:
+    """Registers a command. Its first parameter gets the flags of the tables, as a `Line`."""
+
+    def register(function: Callable[..., int]) -> None:
+        tables = [spellings(holder, function.__name__) for holder in (Options, Output)]
+        flags = {name: each for table in tables for name, each in table.items() if each.flag}
+
+        def command(context: Context, **values: Any) -> int:
+            keywords, output = (_parsed(values, table) for table in tables)
+            return function(Line(keywords, Output(**output), context.obj), **values)
+
+        first, *_ = signature(command).parameters.values()
+        _, *own = signature(function).parameters.values()
+        ordered = sorted(flags, key=lambda name: (*_USUAL, name).index(name))
+        added = (_parameter(name, flags[name], len(flags) > len(_USUAL)) for name in ordered)
+        command.__signature__ = Signature([first, *own, *added])  # type: ignore[attr-defined]
+        command.__annotations__ = {}
+        app.command(function.__name__, help=function.__doc__, cls=_Grouped, **settings)(command)
+
+    return register
+
+
+def _parameter(name: str, spelling: Spelling, is_grouped: bool) -> Parameter:
     *flags, last = spelling.flag.split()
-    if spelling.kind is bool:
-        return click.Option([*flags, last, name], is_flag=True, default=None, help=spelling.help)
-    several = spelling.kind is list
-    kind = str if several else spelling.kind
-    return click.Option(
-        [*flags, name], type=kind, multiple=several, metavar=last, help=spelling.help
+    group = spelling.group if is_grouped and name not in _USUAL else None
+    flags, metavar = ([*flags, last], None) if spelling.kind is bool else (flags, last)
+    option = Option(*flags, metavar=metavar, help=spelling.help, rich_help_panel=group)
+    kind: Any = list[str] if spelling.kind is list else spelling.kind
+    return Parameter(
+        name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
     )
 
 
 def _parsed(values: Keywords, table: dict[str, Spelling]) -> Keywords:
-    given = {
-        n: v for n, each in table.items() if each.flag and (v := values.pop(n)) not in (None, ())
-    }
+    given = {n: v for n, each in table.items() if each.flag and (v := values.pop(n)) is not None}
     return {name: parse(v) if (parse := table[name].parse) else v for name, v in given.items()}
 
 
 def normalised(arguments: Sequence[str]) -> list[str]:
-    """Spellings that 0.1.0 took and click does not, and one mistake that click would take."""
+    """-t=cpu is -t cpu. A flag may not take the next for its value; `env` then writes to stdout."""
     taking = {
         flag
         for holder in (Options, Output)
@@ -112,7 +126,7 @@ def normalised(arguments: Sequence[str]) -> list[str]:
     found: list[str] = []
     end = arguments.index("--") if "--" in arguments else len(arguments)  # a program's own follow
     for word, following in itertools.pairwise([*(arguments[:end] or ["--help"]), "--"]):
-        found += word.split("=", 1) if re.match("-[a-zA-Z]=", word) else [word]
+        found += [word[:2], word[3:]] if word[2:3] == "=" and word[:2] in taking else [word]
         if word in taking and re.match("--|-[a-zA-Z]", following):
             if arguments[0] != "env" or word == "--env":
                 raise EpauditError(f"{word} needs a value; see `epaudit {arguments[0]} --help`")

@@ -2,29 +2,35 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
+from rich.console import Console
 from rich.text import Text
 
-from epaudit import ledger
-from epaudit.cli.flags import STDOUT, Output
-from epaudit.errors import EpauditError
-from epaudit.files import check_destinations, write_text
+from epaudit.base import EpauditError
+from epaudit.base.files import StrPath, check_destinations, write_text
+from epaudit.cli.flags import STDOUT, Line
+from epaudit.records import Audit
+from epaudit.report.html import audit_html
+from epaudit.report.junit import audit_junit
+from epaudit.report.markdown import TEMPLATES, audit_markdown, check_template
+from epaudit.report.saved import audits_json
 
 _FORMS = ("json", "markdown", "html", "junit")
 
 
 class Printer:
-    """Checks the paths before any work is done. `written` are the files that the library writes."""
+    """Checks the paths before any work is done. `written` is a file that the library writes."""
 
-    def __init__(
-        self, output: Output, read: Iterable[Path] = (), written: Iterable[str | Path] = ()
-    ) -> None:
-        self.quiet, self.verbose = output.quiet, output.verbose
-        self.paths = {f: path for f in _FORMS if (path := getattr(output, f)) is not None}
-        others = list(written)
+    def __init__(self, line: Line, written: StrPath | Literal[False] | None = None) -> None:
+        self.quiet, keywords = line.output.quiet, line.keywords
+        self.paths = {f: path for f in _FORMS if (path := getattr(line.output, f)) is not None}
+        self._template = keywords.get("template", TEMPLATES[0])
+        check_template(self._template)
+        others = [p for p in (written, keywords.get("bundle"), keywords.get("save_inputs")) if p]
         on_stdout = [form for form, path in self.paths.items() if path == STDOUT]
         if on_stdout[1:]:
             raise EpauditError(
@@ -35,7 +41,6 @@ class Printer:
                 "a bundle, a baseline or saved inputs cannot go to stdout; give a file"
             )
         files = (path for path in self.paths.values() if path != STDOUT)
-        ledger.will_read(read)
         check_destinations(map(Path, [*files, *others]))
         self._stream = sys.stderr if on_stdout else sys.stdout
 
@@ -53,13 +58,24 @@ class Printer:
     def show(self, text: Text | str) -> None:
         """In colour on a terminal."""
         if self._stream.isatty() or os.environ.get("FORCE_COLOR"):
-            from rich.console import Console
-
             console = Console(file=self._stream, markup=False, highlight=False, emoji=False)
             console.print(text, end="", soft_wrap=True)
         else:
             self._stream.write(str(text))
             self._stream.flush()
+
+    def write_audits(
+        self, audits: list[Audit], errors: dict[str, str], several: bool = True
+    ) -> None:
+        """`errors` are those of the files that could not be audited."""
+        self.write(
+            {
+                "json": lambda: audits_json(audits) if several else audits[0].to_json(),
+                "markdown": lambda: audit_markdown(audits, self._template, errors=errors),
+                "html": lambda: audit_html(audits, errors),
+                "junit": lambda: audit_junit(audits, errors),
+            }
+        )
 
     def write(self, forms: Mapping[str, Callable[[], str]]) -> None:
         """Every file is tried, even after one has failed."""

@@ -1,1 +1,1 @@
-"""From "it differs" to "this is why": cause, culprit, arbiter and reproducer."""
+"""From "it differs" to "this is why". Start at finding.py, and then examination.py."""

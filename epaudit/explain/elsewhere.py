@@ -2,32 +2,31 @@
 
 from contextlib import suppress
 
-from epaudit.case.case import Case
-from epaudit.core.run import RunFailed
+from epaudit.backends import RunFailed, Runner
+from epaudit.base import replace
 from epaudit.explain import arbiter
+from epaudit.explain.finding import Finding
 from epaudit.explain.ranges import first_overflow
-from epaudit.explain.triggers import Shown
-from epaudit.frozen import replace
+from epaudit.judge import Case, Judgement, check, judge
 from epaudit.records import Cause, Precision
-from epaudit.verdict.judge import Judgement
 
 _COARSER: dict[Precision, tuple[Precision, ...]] = {"fp32": ("tf32", "fp16"), "tf32": ("fp16",)}
 
 
-def cause_elsewhere(case: Case, fault: Judgement) -> Cause:
+def cause_elsewhere(runner: Runner, case: Case, fault: Judgement) -> Cause:
     """Its kind is `outside` only when fp16 is not the reason, and the reference is shown right."""
     run = fault.run
-    for precision in _COARSER.get(run.configuration.precision, ()):
-        coarser = replace(run, configuration=replace(run.configuration, precision=precision))
-        if not case.judge(coarser, partial=True).verdict.fault:
+    for precision in _COARSER.get(run.target.precision, ()):
+        coarser = replace(run, target=replace(run.target, precision=precision))
+        if not judge(runner, case, coarser, partial=True).verdict.fault:
             fix = f"if they were made at that, give --outputs-precision {precision}"
             return Cause(
                 kind="precision", summary=f"rounding at {precision} explains them", fix=fix
             )
     with suppress(RunFailed):
-        if cause := _of_fp16(case, fault):
+        if cause := _of_fp16(runner, case, fault):
             return cause
-    ruling = arbiter.rule(Shown(case, fault), partial=True)
+    ruling = arbiter.rule(runner, Finding(case, fault), partial=True)
     if ruling.side == "reference":
         return Cause(kind="reference", summary="onnx.reference agrees with them", fix="")
     # The evaluator's own message, in brackets, may quote the model.
@@ -36,15 +35,15 @@ def cause_elsewhere(case: Case, fault: Judgement) -> Cause:
     return Cause(kind=kind, summary=summary, fix="")
 
 
-def _of_fp16(case: Case, fault: Judgement) -> Cause | None:
-    if case.reference.proto is None or fault.symptom in ("shape", "dtype"):
+def _of_fp16(runner: Runner, case: Case, fault: Judgement) -> Cause | None:
+    if case.model.proto is None or fault.symptom in ("shape", "dtype"):
         return None
-    halved = replace(case.reference.configuration, precision="fp16", is_reference=False)
-    ours = case.on(case.workload.samples).check(halved)
-    theirs = replace(fault.run, configuration=ours.run.configuration)
-    stray = first_overflow(case)
-    is_wrong, in_fp16 = not (ours.failure or ours.verdict.clean), replace(case, expected=ours.run)
-    if is_wrong and not in_fp16.judge(theirs, partial=True).verdict.fault:
+    halved = replace(case.model.reference, precision="fp16", is_reference=False)
+    ours = check(runner, case.on(case.workload.samples), halved)
+    theirs = replace(fault.run, target=ours.run.target)
+    stray = first_overflow(runner, case)
+    is_wrong, in_fp16 = not (ours.failure or ours.verdict.clean), replace(case, answers=ours.run)
+    if is_wrong and not judge(runner, in_fp16, theirs, partial=True).verdict.fault:
         summary = f"the model gives the same in fp16{f': {stray}' if stray else ''}"
         return Cause(kind="range", summary=summary, fix="", tensor=stray.name if stray else None)
     if stray and fault.symptom == "nonfinite":  # which the CPU provider may hide

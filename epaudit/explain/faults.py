@@ -1,210 +1,179 @@
-"""Lists a target's faults, and finds one configuration in which all of them are gone."""
+"""Lists a target's faults, and finds one change of the target in which all of them are gone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
-from msgspec import Struct
+from onnx import NodeProto
 
-from epaudit.case.case import Case
-from epaudit.core.configuration import DIMENSIONS, Configuration
-from epaudit.core.run import RunFailed
-from epaudit.deep.findings import NodeCheck, WrongNodes
-from epaudit.explain.culprit import Located
-from epaudit.explain.investigation import (
-    OUT_OF_TIME,
-    Explanation,
-    investigate,
-    investigate_another,
-    investigate_unstable,
-    unexplained,
-)
-from epaudit.explain.optimizers import optimizers_off
-from epaudit.explain.remedies import combined
-from epaudit.explain.triggers import Shown
-from epaudit.frozen import replace
+from epaudit.backends import Cure, OutOfTime, Run, RunFailed, Runner, Target
+from epaudit.base import replace
+from epaudit.explain.finding import OUT_OF_TIME, Finding
+from epaudit.explain.investigation import investigate, investigate_another, investigate_unstable
+from epaudit.judge import Case, Judgement, check
 from epaudit.model import graph
-from epaudit.runtime.workspace import OutOfTime
-from epaudit.verdict.judge import Judgement
+from epaudit.records import Verdict
 
 _MOST_FAULTS = 6
 _OTHER_SAMPLES = 2  # that are searched for further faults
 
 
-class Faults(Struct, frozen=True):
-    """What was found out about one target."""
-
-    found: tuple[Explanation, ...] = ()
-    remedy: Judgement | None = None  # a clean run of the whole workload
-    notes: tuple[str, ...] = ()
-
-
-class Lead(Struct, frozen=True):
-    """A case in which a target is wrong, and what was found out about that."""
-
-    case: Case
-    judgement: Judgement
-    extreme: bool = False  # its inputs are, so it leaves the verdict alone
-    faults: Faults | None = None
-
-
-def find_faults(case: Case, judgement: Judgement, nodes: NodeCheck | None) -> Faults:
-    """Those in the outputs, and then the wrong `nodes`; whatever is known when the budget ends."""
-    faults = Faults()
-    case = replace(case, workload=judgement.run.workload)  # a remedy must meet every call
-    wrong = nodes.wrong if nodes else ()
-    if judgement.verdict.fault:
-        faults = _last(faults, _search(case, judgement))
-    elif not wrong:
-        faults = _last(faults, _unstable(case, judgement, nodes))
-    faults = _last(faults, _among_nodes(faults, case, judgement, wrong))
-    stopped = (each.stopped for each in faults.found if each.stopped)
-    return replace(faults, notes=tuple(dict.fromkeys([*faults.notes, *stopped])))
-
-
-def _last(faults: Faults, steps: Iterator[Faults]) -> Faults:
+def explain(
+    runner: Runner,
+    start: Finding,
+    nodes: Sequence[Finding] = (),
+    magnifiers: Sequence[tuple[NodeProto, float]] = (),
+) -> list[Finding]:
+    """The faults behind a judgement, and then the wrong `nodes`, as far as the budget goes."""
+    hunt, verdict = _Hunt(runner, start), start.judgement.verdict
     try:
-        for faults in steps:  # noqa: B007
-            pass
+        if verdict.fault:
+            hunt.in_the_outputs()
+        elif verdict is Verdict.UNSTABLE and not nodes:
+            hunt.found.append(investigate_unstable(runner, start, magnifiers))
+            hunt.seek_remedy(start.judgement, bluntly=True)
     except OutOfTime:
-        return replace(faults, notes=(*faults.notes, OUT_OF_TIME))
-    return faults
+        hunt.notes.append(OUT_OF_TIME)
+    try:
+        hunt.among(nodes)
+    except OutOfTime:
+        hunt.notes.append(OUT_OF_TIME)
+    return [replace(f, remedy=hunt.remedy, notes=(*f.notes, *hunt.notes)) for f in hunt.found]
 
 
-def _unstable(case: Case, judgement: Judgement, nodes: NodeCheck | None) -> Iterator[Faults]:
-    yield (faults := Faults((investigate_unstable(case, judgement, nodes),)))
-    yield _with_remedy(faults, case, judgement, bluntly=True)
-
-
-def _search(case: Case, current: Judgement) -> Iterator[Faults]:
-    """Each fault is set aside once it is known: by a cure of its own, or else by cutting it out."""
-    faults, cut_out = Faults(), frozenset[str]()
-    for _ in range(_MOST_FAULTS):
-        if (latest := _next_fault(case, current, cut_out, faults)) is None:
-            break
-        yield (faults := replace(faults, found=_added(faults.found, latest)))
-        if latest.shown.trigger:  # which the remedy must meet too
-            threads = 1 if latest.cure and latest.cure.kind == "concurrency" else 0
-            calls = (*case.workload.calls, *latest.shown.case.workload.calls)
-            case = case.on(calls, threads or case.workload.concurrency)
-        if latest.cure and latest.cure.specific and latest.cure.configuration:
-            current = case.check(latest.cure.configuration)
-            if not current.verdict.fault:
-                faults = replace(faults, remedy=current) if current.verdict.clean else faults
-                break
-            continue
-        yield (faults := _with_remedy(faults, case, current))
-        if not (latest.located and current.verdict.fault) or latest.ruling.side == "reference":
-            break
-        cut_out |= latest.located.values
-        if twins := _twins(latest, faults.found[:-1]):
-            cut_out |= twins
-            note = (
-                "the same operators are wrong in two places, so others like them were not searched"
-            )
-            faults = replace(faults, notes=(*faults.notes, note))
-    else:
-        faults = replace(faults, notes=(*faults.notes, "the search for further faults ends here"))
-    yield faults
-    yield _with_remedy(faults, case, current, bluntly=True)
-
-
-def _among_nodes(
-    faults: Faults, case: Case, judgement: Judgement, wrong: Sequence[WrongNodes]
-) -> Iterator[Faults]:
-    """Adds the wrong nodes that no known fault accounts for. The remedy must cure them too."""
-    if not wrong:
-        return
-    found, new = list(faults.found), []
-    for each in map(unexplained, wrong):
-        assert each.located
-        same = (
-            n for n, f in enumerate(found) if f.located and f.located.values & each.located.values
-        )
-        if (number := next(same, None)) is None:
-            new.append(each)
-        elif (known := found[number].located) and not _is_sharp(known):
-            found[number] = replace(found[number], located=each.located)
-    remedy = faults.remedy or (judgement if not judgement.verdict.fault else None)
-    settings = replace((remedy or judgement).run.configuration, cache=None)
-    while new:
-        yield Faults((*found, *new), None, faults.notes)
-        shown = new.pop(0).shown
-        cures = (f.cure.configuration for f in found if f.cure and f.cure.specific)
-        if not any(cure and shown.case.check(cure).verdict.clean for cure in cures):
-            found.append(latest := investigate(shown.case, shown.fault))
-            if cure := latest.cure and latest.cure.configuration:
-                settings = combined(settings, shown.fault.run.configuration, cure)
-    yield Faults(tuple(found), None, faults.notes)
-    if remedy and all(each.case.check(settings).verdict.clean for each in wrong):
-        yield Faults(tuple(found), cured(case, settings), faults.notes)
-
-
-def _is_sharp(located: Located) -> bool:
-    return located.minimal and not any(any(graph.subgraphs(node)) for node in located.nodes)
-
-
-def _next_fault(
-    case: Case, current: Judgement, cut_out: frozenset[str], faults: Faults
-) -> Explanation | None:
-    if not cut_out:
-        return investigate(case, current)
-    last = faults.found[-1].shown
-    wrong = {sample for sample, score in current.by_sample.items() if score.verdict.fault}
-    others = [
-        c for c in case.workload.samples if c.sample in wrong and c not in last.case.workload.calls
-    ]
-    for shown in (last, *(Shown(case.on([call]), current) for call in others[:_OTHER_SAMPLES])):
-        with suppress(RunFailed):
-            if found := investigate_another(replace(shown, fault=current), cut_out):
-                return found
-    return None
-
-
-def _added(found: tuple[Explanation, ...], latest: Explanation) -> tuple[Explanation, ...]:
-    """With one optimiser off, another may take the same nodes. That is still one fault."""
-    last = found[-1] if found else None
-    if not (last and last.cure and last.located and latest.cure and latest.located):
-        return (*found, latest)
-    both = last.cure.optimizers and latest.cure.optimizers
-    if not (both and latest.cure.configuration and last.located.values & latest.located.values):
-        return (*found, latest)
-    names = (*last.cure.optimizers, *latest.cure.optimizers)
-    return (*found[:-1], replace(last, cure=optimizers_off(names, latest.cure.configuration)))
-
-
-def _twins(latest: Explanation, earlier: tuple[Explanation, ...]) -> set[str]:
-    """Where one kernel is wrong in every layer, the values of all the nodes of its kind."""
-
-    def operators(each: Explanation) -> set[str]:
-        return {node.op_type for node in each.located.nodes} if each.located else set()
-
-    model, kinds = latest.shown.case.reference.proto, operators(latest)
-    if model is None or kinds not in map(operators, earlier):
-        return set()
-    return {name for n in graph.all_nodes(model.graph) if n.op_type in kinds for name in n.output}
-
-
-def _with_remedy(faults: Faults, case: Case, current: Judgement, bluntly: bool = False) -> Faults:
-    """The cures together; or, `bluntly`, those that they were narrowed from, and then fp32."""
-    if faults.remedy:
-        return faults
-    base: Configuration = current.run.configuration.uncached
-    together = base
-    for each in faults.found:
-        cure = (bluntly and each.blunter) or each.cure
-        if cure is None or cure.configuration is None:
-            return faults
-        if not cure.specific or not current.verdict.fault:  # or `current` has it already
-            together = combined(together, each.smallest.fault.run.configuration, cure.configuration)
-    candidates = [together] if together != base or current.run.configuration.cache else []
-    if bluntly and base.rounding not in ("fp32", "tf32"):
-        candidates.append(replace(base.without_tf32, keep=None))
-    return replace(faults, remedy=next(filter(None, (cured(case, c) for c in candidates)), None))
-
-
-def cured(case: Case, configuration: Configuration) -> Judgement | None:
+def cured(runner: Runner, case: Case, target: Target) -> Run | None:
     """A clean run of the whole workload. Fixed shapes need not take the variations."""
-    if configuration.shapes or DIMENSIONS in configuration.session:
-        calls = [call for call in case.workload.calls if not call.variation]
-        case = case.on(calls, case.workload.concurrency) if calls else case
-    return seen if (seen := case.check(configuration)).verdict.clean else None
+    if target.is_tied and (calls := [c for c in case.workload.calls if not c.variation]):
+        case = case.on(calls, case.workload.concurrency)
+    return seen.run if (seen := check(runner, case, target)).verdict.clean else None
+
+
+def held_to(runner: Runner, case: Case, found: Sequence[Finding]) -> list[Finding]:
+    """With only those remedies that leave this case clean too."""
+    held: list[tuple[Run, Run | None]] = []
+    for remedy in (each.remedy for each in found):
+        if remedy and not any(remedy is known for known, _ in held):
+            with suppress(OutOfTime):
+                held.append((remedy, cured(runner, case, remedy.target)))
+    return [replace(f, remedy=next((r for k, r in held if k is f.remedy), None)) for f in found]
+
+
+class _Hunt:
+    """`found` is always fit to show, so that the budget may end at any moment."""
+
+    def __init__(self, runner: Runner, start: Finding) -> None:
+        self.case = replace(start.case, workload=start.judgement.run.workload)  # for a remedy
+        self.runner, self.start = runner, replace(start, case=self.case)
+        self.found: list[Finding] = []
+        self.remedy: Run | None = None
+        self.notes: list[str] = []
+
+    def in_the_outputs(self) -> None:
+        """Each fault is set aside once it is known: by a cure of its own, or by cutting it out."""
+        current, cut_out = self.start.judgement, frozenset[str]()
+        for _ in range(_MOST_FAULTS):
+            if (latest := self._next(current, cut_out)) is None:
+                break
+            self._add(latest)
+            if latest.trigger and not latest.provoked_by:  # which the remedy must meet too
+                threads = 1 if latest.kind == "concurrency" else self.case.workload.concurrency
+                calls = (*self.case.workload.calls, *latest.case.workload.calls)
+                self.case = self.case.on(calls, threads)
+            if latest.cure and latest.cure.specific and latest.cure.target:
+                current = check(self.runner, self.case, latest.cure.target)
+                if current.verdict.fault:
+                    continue
+                self.remedy = current.run if current.verdict.clean else self.remedy
+                break
+            self.seek_remedy(current)
+            if not latest.nodes or latest.ruling.side == "reference":
+                break
+            cut_out |= latest.values | self._twins(latest)
+        else:
+            self.notes.append("the search for further faults ends here")
+        self.seek_remedy(current, bluntly=True)
+
+    def among(self, wrong: Sequence[Finding]) -> None:
+        """Adds the wrong nodes that no known fault accounts for. The remedy must cure them too."""
+        if not wrong:
+            return
+        seen, runner, new = self.start.judgement, self.runner, []
+        for each in wrong:
+            number = next((n for n, f in enumerate(self.found) if f.values & each.values), None)
+            if number is None:
+                new.append(each)
+            elif not _is_sharp(known := self.found[number]):
+                self.found[number] = replace(
+                    known, nodes=each.nodes, culprit=each.culprit, cut=each
+                )
+        clean = self.remedy or (None if seen.verdict.fault else seen.run)
+        settings, self.remedy = (clean or seen.run).target.uncached, None
+        self.found += new
+        for each in new:
+            cures = (f.cure.target for f in self.found if f.cure and f.cure.specific)
+            place = next(n for n, known in enumerate(self.found) if known is each)
+            if any(cure and check(runner, each.case, cure).verdict.clean for cure in cures):
+                del self.found[place]
+                continue
+            self.found[place] = latest = investigate(runner, each)
+            if latest.cure and latest.cure.target:
+                settings = settings.changed_as(each.judgement.run.target, latest.cure.target)
+        if clean and all(check(runner, each.case, settings).verdict.clean for each in wrong):
+            self.remedy = cured(runner, self.case, settings)
+
+    def seek_remedy(self, current: Judgement, bluntly: bool = False) -> None:
+        """The cures together; or, `bluntly`, those that they were narrowed from, and then fp32."""
+        base = together = current.run.target.uncached
+        for each in self.found:
+            cure = (bluntly and each.blunter) or each.cure
+            if self.remedy or cure is None or cure.target is None:
+                return
+            if not cure.specific or not current.verdict.fault:  # or `current` has it already
+                together = together.changed_as(each.smallest.target, cure.target)
+        candidates = [together] if together != base or current.run.target.cache else []
+        if bluntly and base.rounding not in ("fp32", "tf32"):
+            candidates.append(replace(base.without_tf32, keep=None))
+        runs = (cured(self.runner, self.case, each) for each in candidates)
+        self.remedy = next(filter(None, runs), None)
+
+    def _next(self, current: Judgement, cut_out: frozenset[str]) -> Finding | None:
+        if not cut_out:
+            return investigate(self.runner, self.start.shown_by(self.case, current))
+        last = self.found[-1]
+        wrong = {sample for sample, score in current.by_sample.items() if score.verdict.fault}
+        calls = (c for c in self.case.workload.samples if c not in last.case.workload.calls)
+        others = [self.case.on([call]) for call in calls if call.sample in wrong]
+        for case in (last.case, *others[:_OTHER_SAMPLES]):
+            trigger = last.trigger * (case is last.case and not last.provoked_by)
+            with suppress(RunFailed):
+                shown = self.start.shown_by(case, current, trigger)
+                if found := investigate_another(self.runner, shown, cut_out):
+                    return found
+        return None
+
+    def _add(self, latest: Finding) -> None:
+        """With one optimiser off, another may take the same nodes. That is still one fault."""
+        last, cure = self.found[-1] if self.found else latest, latest.cure
+        both = (
+            last is not latest and last.cure and cure and last.cure.optimizers and cure.optimizers
+        )
+        if both and last.cure and cure and cure.target and last.values & latest.values:
+            names = (*last.cure.optimizers, *cure.optimizers)
+            self.found[-1] = replace(last, cure=Cure.of_optimizers(names, cure.target))
+        else:
+            self.found.append(latest)
+
+    def _twins(self, latest: Finding) -> frozenset[str]:
+        """Where one kernel is wrong in every layer, the values of all the nodes of its kind."""
+        *earlier, kinds = ({node.op_type for node in each.nodes} for each in self.found)
+        if kinds not in earlier:
+            return frozenset()
+        self.notes.append(
+            "the same operators are wrong in two places, so others like them were not searched"
+        )
+        nodes = graph.all_nodes(latest.case.model.graph.graph)
+        return graph.values_of(node for node in nodes if node.op_type in kinds)
+
+
+def _is_sharp(found: Finding) -> bool:
+    is_flat = not any(any(graph.subgraphs(node)) for node in found.nodes)
+    return bool(found.culprit and found.culprit.minimal and is_flat)

@@ -9,78 +9,69 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec import Struct
+from onnx import GraphProto, ModelProto, NodeProto
 
-from epaudit.case.branches import along_branches
-from epaudit.case.case import Case
-from epaudit.core.configuration import OWN
-from epaudit.core.providers import CPU
-from epaudit.core.run import Call, Run, RunFailed, Workload
-from epaudit.core.stored import read_values
-from epaudit.errors import EpauditError
+from epaudit.backends import Call, Cure, RunFailed, Runner, Workload, read_values
+from epaudit.backends.target import OWN
+from epaudit.base import EpauditError, replace
 from epaudit.explain import arbiter
-from epaudit.explain.arbiter import Ruling
-from epaudit.explain.culprit import Located
-from epaudit.explain.experiments import Cure
-from epaudit.explain.investigation import Explanation, traced, with_trigger
-from epaudit.explain.triggers import Shown
-from epaudit.frozen import replace
+from epaudit.explain.calls import narrowed
+from epaudit.explain.finding import Finding, Gaps, Ruling
+from epaudit.explain.investigation import through, with_culprit
+from epaudit.explain.triggers import shrunk, with_trigger
+from epaudit.judge import Case, answered, check, judge
+from epaudit.judge.branches import along_branches
+from epaudit.judge.spread import flatten, measure
 from epaudit.model import graph, operators
 from epaudit.model.cutting import Cutter, with_outputs
-from epaudit.model.proto import GraphProto, ModelProto, NodeProto
 from epaudit.model.signature import Slot
 from epaudit.model.values import name_of
-from epaudit.verdict.spread import flatten, measure
+from epaudit.records import Verdict
 
 # Against float64, an honest long sum in float32 may be this far off.
 _CLEARLY = 1e-4
 _LARGEST_WEIGHT = 1 << 21
 
 
-class Doubt(Struct, frozen=True):
-    """The reference differs from another release, and nothing says which is right."""
-
-    words: str
-
-
-def questioned(case: Case) -> Iterator[Explanation | Doubt]:
-    """Each explanation's ruling has the right values of its culprit."""
-    if case.reference.proto is None:
+def questioned(runner: Runner, case: Case, gaps: Gaps) -> Iterator[Finding]:
+    """Each ruling has the right values of its culprit. What nothing settles goes into `gaps`."""
+    if case.model.proto is None:
         return
-    known: frozenset[str] = frozenset()
-    for found in _by_another_release(case):
-        known = found.located.values if isinstance(found, Explanation) and found.located else known
+    if found := _by_another_release(runner, case, gaps):
         yield found
     with suppress(RunFailed):
-        yield from _Specification(case, known).convictions()
+        yield from _Specification(
+            runner, case, found.values if found else frozenset()
+        ).convictions()
 
 
-def _by_another_release(case: Case) -> Iterator[Explanation | Doubt]:
-    executor, reference = case.executor, case.reference.configuration
+def _by_another_release(runner: Runner, case: Case, gaps: Gaps) -> Finding | None:
+    reference = case.model.reference
     other = replace(reference, environment=OWN, is_reference=False)
     try:
-        ours, theirs = (executor.installed(each).runtime.version for each in (reference, other))
+        ours, theirs = (runner.runtime(each).version for each in (reference, other))
     except EpauditError:  # epaudit's own environment has no runtime
-        return
-    if ours == theirs or reference.traits is not CPU:
-        return
-    if not (seen := case.check(other)).verdict.fault or seen.failure:
-        return
-    found = traced(case, seen)
-    ruling = arbiter.rule(found.smallest) if found.located else Ruling()
+        return None
+    if ours == theirs or not reference.traits.is_cpu:
+        return None
+    if (seen := check(runner, case, other)).verdict is not Verdict.DIVERGED:
+        return None
+    found = through(runner, Finding(case, seen), narrowed, shrunk, with_culprit)
+    ruling = arbiter.rule(runner, found.smallest) if found.nodes else Ruling()
     if ruling.side == "reference":
         words = f"onnx.reference and ONNX Runtime {theirs} agree with each other"
-        yield _convicted(found, ours, replace(ruling, words=words))
-    elif ruling.side == "unknown":
-        where = ", ".join(found.located.culprit.nodes[:3]) if found.located else "the outputs"
-        given = f", given {found.trigger.words}" if found.trigger else ""
-        yield Doubt(
+        return _convicted(found, ours, replace(ruling, words=words))
+    if ruling.side == "unknown":
+        where = ", ".join(found.culprit.nodes[:3]) if found.culprit else "the outputs"
+        given = f", given {found.trigger}" if found.provoked_by else ""
+        gaps.doubts.append(
             f"ONNX Runtime {ours} and {theirs} differ in {where}{given}, and nothing says which "
             "is right"
         )
+    return None
 
 
-def _convicted(found: Explanation, version: str, ruling: Ruling) -> Explanation:
+def _convicted(found: Finding, version: str, ruling: Ruling) -> Finding:
     summary = f"the CPU kernel of ONNX Runtime {version}, which the reference runs too"
     return replace(found, cure=Cure("shared", summary), ruling=ruling)
 
@@ -88,11 +79,10 @@ def _convicted(found: Explanation, version: str, ruling: Ruling) -> Explanation:
 class _Specification:
     """Holds one node of each kind to onnx.reference, on the reference's own values."""
 
-    def __init__(self, case: Case, known: frozenset[str]) -> None:
-        self.case = case
-        self.flat = along_branches(case.on(case.workload.samples[:1])).reference
-        assert self.flat.proto
-        self.cutter = cutter = Cutter(self.flat.proto)
+    def __init__(self, runner: Runner, case: Case, known: frozenset[str]) -> None:
+        self.runner, self.case = runner, case
+        self.flat = along_branches(runner, case.on(case.workload.samples[:1])).model
+        self.cutter = cutter = Cutter(self.flat.graph)
         opset, weights = graph.opset(cutter.model), cutter.model.graph.initializer
         large = {t.name for t in weights if math.prod(t.dims) > _LARGEST_WEIGHT}
         usable = [
@@ -100,7 +90,7 @@ class _Specification:
             for node in cutter.nodes
             if operators.is_specified(node, opset)
             and node.output[0] in cutter.variable - known
-            and self.flat.dtypes.get(node.output[0]) in ("float32", "float64")
+            and runner.dtypes(self.flat).get(node.output[0]) in ("float32", "float64")
             and large.isdisjoint(node.input)
         ]
         self.nodes = [usable[index] for index in graph.one_of_each_kind(usable)]
@@ -109,34 +99,32 @@ class _Specification:
         listed = ModelProto(
             opset_import=cutter.model.opset_import, graph=GraphProto(node=self.nodes)
         )
-        self._listed = case.executor.store.save(listed)
+        self._listed = runner.store.save(listed)
 
-    def convictions(self) -> Iterator[Explanation]:
+    def convictions(self) -> Iterator[Finding]:
         pending = list(self.nodes)
         for call in self.case.workload.samples if pending else ():
             for node, found in self._disputed(call, pending):
                 pending.remove(node)
                 yield self._explained(node, found)
 
-    def _explained(self, node: NodeProto, found: Explanation) -> Explanation:
+    def _explained(self, node: NodeProto, found: Finding) -> Finding:
         def shows(case: Case) -> bool:
             return any(self._disputed(case.workload.calls[0], [node]))
 
-        named = with_trigger(
-            found, self.case.varier.first.variation if self.case.varier else None, shows
-        )
-        smaller = named.shown.case.workload.calls[0]
-        _, found = next(self._disputed(smaller, [node]), (node, found))
-        return replace(found, shown=named.shown, trigger=named.trigger)
+        usual = self.case.varier.first.variation if self.case.varier else None
+        named = with_trigger(self.runner, found, usual, shows)
+        _, found = next(self._disputed(named.case.workload.calls[0], [node]), (node, found))
+        return replace(named, judgement=found.judgement, cut=found.cut, ruling=found.ruling)
 
     def _disputed(
         self, call: Call, nodes: Sequence[NodeProto]
-    ) -> Iterator[tuple[NodeProto, Explanation]]:
-        executor = self.case.executor
-        if (run := executor.execute(self._tapped, Workload((call,)))).failure:
+    ) -> Iterator[tuple[NodeProto, Finding]]:
+        runner = self.runner
+        if (run := runner.run(self._tapped, Workload((call,)))).failure:
             return
         (ours,) = run.outputs
-        theirs = arbiter.by_the_book(executor, self._listed, ours)
+        theirs = arbiter.by_the_book(runner, self._listed, ours)
         for node in list(nodes) if theirs else ():
             assert theirs
             expected, got = (read_values(file, node.output[:1]) for file in (theirs, ours))
@@ -148,22 +136,21 @@ class _Specification:
                     yield node, found
         ours.unlink()
 
-    def _confirmed(
-        self, call: Call, node: NodeProto, ours: Path, theirs: Path
-    ) -> Explanation | None:
+    def _confirmed(self, call: Call, node: NodeProto, ours: Path, theirs: Path) -> Finding | None:
         """Unless the node's own envelope explains the difference."""
-        executor, cutter, name = self.case.executor, self.cutter, node.output[0]
+        runner, cutter, name = self.runner, self.cutter, node.output[0]
         order = cutter.closed([cutter.made_by[name]])
         values = read_values(ours, set(cutter.needs(order)))
         arrays = {n: flatten(value).array for n, value in values.items()}
         slots = {n: Slot(n, name_of(a), (None,) * a.ndim) for n, a in arrays.items()}
         alone = self.flat.of(cutter.cut(order, slots, [name]), self.flat)
-        once = Workload((Call((executor.save(values),), call.sample),))
-        cut, right = Case.of(alone, once, off_grid=True), executor.save(read_values(theirs, {name}))
-        fault = cut.judge(Run(alone.configuration, once, (right,)))
-        if not fault.verdict.fault:
+        once = Workload((Call((runner.save(values),), call.sample),))
+        cut, right = (
+            answered(runner, alone, once, off_grid=True),
+            runner.save(read_values(theirs, {name})),
+        )
+        if not (fault := judge(runner, cut, cut.answers.given(once.calls, [right]))).verdict.fault:
             return None
-        located = Located(Shown(cut, fault), (node,), minimal=True)
+        found = Finding(self.case.on([call]), fault).at([node], Finding(cut, fault), minimal=True)
         ruling = Ruling("reference", "onnx.reference gives other values, in float64", right)
-        found = Explanation(Shown(self.case.on([call]), fault), located=located)
-        return _convicted(found, executor.installed(alone.configuration).runtime.version, ruling)
+        return _convicted(found, runner.runtime(alone.reference).version, ruling)

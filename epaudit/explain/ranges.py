@@ -1,31 +1,30 @@
 """Names the weight or tensor that float16 cannot hold, and shows that keeping it wide is a cure."""
 
-import time
+import itertools
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from msgspec import Struct
+from onnx import ModelProto, TensorProto
 
-from epaudit import progress
-from epaudit.case.branches import along_branches
-from epaudit.case.case import Case
-from epaudit.core.configuration import Configuration
-from epaudit.core.run import Workload
-from epaudit.core.stored import read_values
-from epaudit.explain.experiments import Cure, Experiments, minimise
-from epaudit.frozen import replace
+from epaudit.backends import Cure, Runner, Target, Workload, read_values
+from epaudit.base import progress, replace
+from epaudit.base.subsets import minimise
+from epaudit.explain.cuts import can_cut
+from epaudit.explain.experiments import Experiments
+from epaudit.judge import Case
+from epaudit.judge.branches import along_branches
 from epaudit.model import graph
 from epaudit.model.builder import editable
 from epaudit.model.cutting import Cutter, tapped
 from epaudit.model.halving import holds_narrow_floats, widened
-from epaudit.model.proto import ModelProto, TensorProto
 from epaudit.model.values import FP16_MAX
 from epaudit.model.weights import pieces
 from epaudit.records import Verdict
 
 _FP16_NORMAL = 2.0**-14  # below this, float16 loses its bits one by one
-_PRUNING_SECONDS = 4
+_PRUNINGS = 24  # runs
 
 
 class Stray(Struct, frozen=True):
@@ -43,8 +42,13 @@ class Stray(Struct, frozen=True):
 
 def out_of_range(tests: Experiments) -> Cure | None:
     """Whether keeping some values in float32 cures the fault."""
-    model, given = tests.case.reference.proto, tests.configuration
-    if model is None or tests.fault.failure or given.widened:
+    model, given = tests.case.model.proto, tests.target
+    if (
+        not (model and can_cut(tests.case, given))
+        or tests.case.script
+        or tests.fault.failure
+        or given.widened
+    ):
         return None
     if holds_narrow_floats(model) and not given.converts:
         return _native(tests)
@@ -57,42 +61,39 @@ def out_of_range(tests: Experiments) -> Cure | None:
     return cure
 
 
-def first_overflow(case: Case) -> Stray | None:
+def first_overflow(runner: Runner, case: Case) -> Stray | None:
     """The first weight or tensor that is too large for float16."""
-    flat = along_branches(case)
-    assert flat.reference.proto
-    strays = _strays(flat, editable(flat.reference.proto))
+    flat = along_branches(runner, case)
+    strays = _strays(runner, flat, editable(flat.model.graph))
     return next((stray for stray in strays if stray.peak > FP16_MAX), None)
 
 
-def keeping(configuration: Configuration, nodes: list[str]) -> Configuration:
+def keeping(target: Target, nodes: Iterable[str]) -> Target:
     """With these nodes in fp32 too.
 
     A provider's own fp16 mode cannot keep single nodes wide, so a converted model stands in for it.
     """
-    keep = tuple(dict.fromkeys([*(configuration.keep or ()), *nodes]))
-    precision = configuration.precision if configuration.traits.converts else "fp32"
-    return replace(configuration, keep=keep, precision=precision)
+    keep = tuple(dict.fromkeys([*(target.keep or ()), *nodes]))
+    precision = target.precision if target.traits.converts else "fp32"
+    return replace(target, keep=keep, precision=precision)
 
 
 def _converted(tests: Experiments) -> Cure | None:
     """For a float32 model on an fp16 target."""
-    case, fault, given = tests.case, tests.fault, tests.configuration
-    flat = along_branches(case)
-    assert flat.reference.proto
-    cutter = Cutter(flat.reference.proto)
+    fault, given, flat = tests.fault, tests.target, along_branches(tests.runner, tests.case)
+    cutter = Cutter(flat.model.graph)
 
-    def kept(some: list[Stray]) -> Configuration:
+    def kept(some: list[Stray]) -> Target:
         return keeping(given, [graph.label(cutter.nodes[i]) for i in _around(cutter, some)])
 
-    strays = [s for s in _strays(flat, cutter.model) if kept([s]) != kept([])]
-    if not strays or not (given.converts or case.check(kept([])).against(fault) == "same"):
+    strays = [s for s in _strays(tests.runner, flat, cutter.model) if kept([s]) != kept([])]
+    if not strays or not (given.converts or tests.check(kept([])).against(fault) == "same"):
         return None
-    best = case.check(kept(strays)).verdict
+    best = tests.check(kept(strays)).verdict
     if best.severity >= fault.verdict.severity or best is Verdict.SKIPPED:
         return None
     enough = (Verdict.IDENTICAL, Verdict.NOISE, best)
-    needed = _fewest(strays, lambda some: case.check(kept(some)).verdict in enough)
+    needed = _fewest(strays, lambda some: tests.check(kept(some)).verdict in enough)
     # An overflow travels on through the tensors after it. The one to name is where it starts, and
     # all of them stay wide: a provider that skips a cast today may make it tomorrow.
     names = {stray.name for stray in strays}
@@ -111,19 +112,18 @@ def _fewest(strays: list[Stray], suffice: Callable[[list[Stray]], bool]) -> list
     """The first is needed. Where every layer overflows, the others are not tried one by one."""
     starts = range(1, len(strays))
     strays = strays[bisect_left(starts, True, key=lambda n: not suffice(strays[n:])) :]
-    deadline = time.monotonic() + _PRUNING_SECONDS
-    return minimise(strays, lambda some: time.monotonic() < deadline and suffice(some))
+    runs = itertools.count()
+    return minimise(strays, lambda some: next(runs) < _PRUNINGS and suffice(some))
 
 
 def _native(tests: Experiments) -> Cure | None:
     """For a model that holds float16 itself, which the CPU provider computes in float32."""
-    wide = replace(tests.configuration, widened=True)
+    wide = replace(tests.target, widened=True)
     if not tests.cures("16-bit floats widened", wide):
         return None
-    flat = along_branches(tests.case)
-    assert flat.reference.proto
-    strays = _strays(flat, widened(flat.reference.proto, flat.executor.store))
-    narrow = (stray for stray in strays if flat.reference.dtypes.get(stray.name) == "float16")
+    runner, flat = tests.runner, along_branches(tests.runner, tests.case)
+    strays = _strays(runner, flat, widened(flat.model.graph, runner.store))
+    narrow = (stray for stray in strays if runner.dtypes(flat.model).get(stray.name) == "float16")
     if first := next((stray for stray in narrow if stray.peak > FP16_MAX), None):
         summary = f"{first}; the CPU provider hides that by computing in fp32"
         return Cure("range", summary, wide, tensor=first.name)
@@ -139,10 +139,10 @@ def _weights(model: ModelProto) -> list[Stray]:
     ]
 
 
-def _strays(case: Case, model: ModelProto) -> list[Stray]:
+def _strays(runner: Runner, case: Case, model: ModelProto) -> list[Stray]:
     """Weights first, then tensors in the order in which they are computed."""
     workload = Workload(case.workload.samples, peaks=True)
-    run = case.executor.execute(case.reference.rewrite(tapped(model)), workload).succeeded()
+    run = runner.run(case.model.rewrite(tapped(model)), workload).succeeded()
     seen = [read_values(file) for file in run.outputs]
     made = (name for node in model.graph.node for name in node.output if name in seen[0])
     tensors = (Stray(n, "tensor", float(np.max([each[n] for each in seen]))) for n in made)

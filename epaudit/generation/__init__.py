@@ -1,1 +1,1 @@
-"""Audits a language or speech model in its loop. Start at pipeline.py."""
+"""Turns an export folder into a workload: its prompts, its script of calls, and its loop."""

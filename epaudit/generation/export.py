@@ -5,18 +5,14 @@ import json
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from epaudit import hub
-from epaudit.errors import EpauditError
-from epaudit.frozen import replace
+from epaudit.base import EpauditError, hub, replace
 from epaudit.model import graph
 from epaudit.model.load import Model, load_model
 from epaudit.model.signature import input_slots
 from epaudit.records import ModelInfo
 
-# The decoder makes every step, unless the export has a graph of its own for the first.
-Role = Literal["encoder", "first", "decoder"]
 GENAI = "genai_config.json"
 CONFIGS = ("config.json", "generation_config.json", "preprocessor_config.json", GENAI)
 TOKENIZER = "tokenizer.json"
@@ -27,12 +23,16 @@ _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 class Export(Model, frozen=True, kw_only=True, dict=True):
     """`proto` is the decoder's, and `data_files` are the files of all its graphs."""
 
-    parts: Mapping[Role, Model]
+    parts: Mapping[str, Model]  # "encoder", "decoder" and, for the first step alone, "first"
     home: Path  # the folder of its configs, which may lie above that of its graphs
     settings: Mapping[str, Any]  # the keys of all those
     others: tuple[str, ...]  # graphs beside it that the loop does not run
 
     @property
+    def file(self) -> Path:
+        return self.parts["decoder"].path
+
+    @cached_property
     def size(self) -> int:
         """Of its graphs, with their weights."""
         return sum(part.size for part in self.parts.values())
@@ -66,7 +66,7 @@ def folder_name(folder: Path) -> str:
 
 def graph_names(
     names: Collection[str], settings: Mapping[str, Any], decoder: str = "", split: bool = False
-) -> dict[Role, str]:
+) -> dict[str, str]:
     """Among a folder's files, those of the loop. Of two layouts, the merged one unless `split`."""
     layouts = (_WITH_PAST, _MERGED) if split else (_MERGED, _WITH_PAST)
     usual = [
@@ -79,7 +79,7 @@ def graph_names(
     ending = decoder.removeprefix(stem) if stem else "/"  # as in decoder_model_merged_q4.onnx
     if stem == _PLAIN and _WITH_PAST + ending in names:
         stem, decoder = _WITH_PAST, _WITH_PAST + ending
-    found: dict[Role, str] = {"encoder": f"encoder_model{ending}"}
+    found: dict[str, str] = {"encoder": f"encoder_model{ending}"}
     found |= {"first": _PLAIN + ending} if stem == _WITH_PAST else {}
     return {role: name for role, name in found.items() if name in names} | {"decoder": decoder}
 

@@ -6,24 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from epaudit.case.reference import Reference
-from epaudit.core.configuration import Configuration
-from epaudit.core.run import Call, Run, RunFailed, Workload
-from epaudit.core.stored import read_values
-from epaudit.frozen import replace
-from epaudit.generation.export import Role
+from epaudit.backends import Call, Network, Run, RunFailed, Runner, Target, Workload, read_values
+from epaudit.base import replace
 from epaudit.generation.script import Chain, Writer
 from epaudit.generation.wiring import Wiring
 from epaudit.model import graph
-from epaudit.model.proto import ModelProto
 from epaudit.model.values import Array
-from epaudit.runtime.executor import Pending
 
 
 class Stage(NamedTuple):
     """How one of the graphs is run."""
 
-    configuration: Configuration
+    target: Target
     more: tuple[Path, ...] = ()  # inputs that every call of it gets
 
 
@@ -34,47 +28,33 @@ class Start(NamedTuple):
     logits: Path | None = None  # of that step
 
 
-Stages = Mapping[Role, Stage]
+Stages = Mapping[str, Stage]  # by the graphs' roles
+Runs = Callable[[Target, Workload], Run]
 
 
-class Loop(Reference):
-    """It stands for the decoder, and runs the other `parts` too. Its calls have links."""
+class Loop:
+    """Of a decoder and the graphs `before` it. Its calls have links."""
 
-    def __init__(self, parts: Mapping[Role, Reference], wiring: Wiring) -> None:
-        decoder = parts["decoder"]
-        super().__init__(decoder.executor, decoder.configuration, decoder.proto, decoder)
-        self.parts, self.wiring = parts, wiring
+    def __init__(self, runner: Runner, network: Network, wiring: Wiring) -> None:
+        self.runner, self.network, self.wiring = runner, network, wiring
 
-    @property
-    def graphs(self) -> list[ModelProto]:
-        """Those of its parts."""
-        return [part.graph for part in self.parts.values()]
-
-    def prepared(self, configuration: Configuration) -> Configuration:
-        """For the decoder."""
-        return self.parts["decoder"].prepared(configuration)
-
-    def stages(self, configuration: Configuration) -> Stages:
+    def stages(self, target: Target) -> Stages:
         """A reference gets a worker for each graph, where nothing else replaces its session."""
         stages = {}
-        for role, part in self.parts.items():
-            own = configuration if role == "decoder" else configuration.uncached
-            lane = f"{configuration.lane} {role}" * configuration.is_reference
-            stages[role] = Stage(replace(part.prepared(own), lane=lane))
+        for role, part in self.network.parts.items():
+            own = target if role == "decoder" else target.uncached
+            lane = f"{target.lane} {role}" * target.is_reference
+            stages[role] = Stage(replace(own.on(part), lane=lane))
         return stages
 
-    def run(self, prepared: Configuration, workload: Pending, measure: bool = False) -> Run:
+    def run(self, target: Target, calls: Sequence[Call], run: Runs) -> Run:
         """The outputs are the logits of each step's last token."""
-        if len(self.parts) == 1 and not prepared.is_reference:  # it is built while it waits
-            return super().run(prepared, workload, measure)
-        calls = (workload if isinstance(workload, Workload) else workload()).calls
         try:
-            run = self.through(self.stages(prepared), calls, measure)
+            return replace(self.through(self.stages(target), calls, run), target=target)
         except RunFailed as error:
-            return Run(prepared, Workload(calls), failure=error.failure)
-        return replace(run, configuration=prepared)
+            return Run(target, Workload(tuple(calls)), failure=error.failure)
 
-    def through(self, stages: Stages, calls: Sequence[Call], measure: bool = False) -> Run:
+    def through(self, stages: Stages, calls: Sequence[Call], runs: Runs | None = None) -> Run:
         """Of whole chains, or their first steps. Raises RunFailed if an earlier graph fails."""
         starts, steps = iter(self.started(stages, [c for c in calls if not _step(c)])), []
         done: dict[int, Path] = {}
@@ -85,9 +65,7 @@ class Loop(Reference):
                 done[call.sample] = start.logits
             else:
                 steps.append(_continued(call, start, stages["decoder"]))
-        run = self.executor.execute(
-            stages["decoder"].configuration, Workload(tuple(steps)), measure=measure
-        )
+        run = (runs or self.runner.run)(stages["decoder"].target, Workload(tuple(steps)))
         by_sample, answered = {call.sample: call for call in calls}, iter(run.outputs)
         every = (*calls, *(by_sample[call.sample] for call in run.workload.calls[len(steps) :]))
         outputs = [done.get(call.sample) or next(answered, None) for call in every]
@@ -102,9 +80,9 @@ class Loop(Reference):
         calls = (
             spilling(_continued(c, s, stages["first"])) for c, s in zip(firsts, starts, strict=True)
         )
-        run = self.executor.execute(stages["first"].configuration, Workload(tuple(calls)))
+        run = self.runner.run(stages["first"].target, Workload(tuple(calls)))
         return [
-            Start((file, *start.files), self.executor.save(read_values(file, {self.wiring.logits})))
+            Start((file, *start.files), self.runner.save(read_values(file, {self.wiring.logits})))
             for start, file in zip(starts, run.succeeded().outputs, strict=True)
         ]
 
@@ -112,11 +90,11 @@ class Loop(Reference):
         """The encoder's states for each, under the decoder's name for them. Raises RunFailed."""
         if "encoder" not in stages:
             return [()] * len(inputs)
-        configuration, more = stages["encoder"]
+        target, more = stages["encoder"]
         calls = tuple(Call((*files[1:], *more), n) for n, files in enumerate(inputs))
-        outputs = self.executor.execute(configuration, Workload(calls)).succeeded().outputs
+        outputs = self.runner.run(target, Workload(calls)).succeeded().outputs
         name, wanted = self.wiring.outputs["encoder"][0], self.wiring.named("states")
-        return [(self.executor.save({wanted: read_values(f, {name})[name]}),) for f in outputs]
+        return [(self.runner.save({wanted: read_values(f, {name})[name]}),) for f in outputs]
 
     def steps(
         self, stages: Stages, writer: Writer, chain: Callable[[], Chain], count: int
@@ -132,30 +110,30 @@ class Loop(Reference):
                 (start,) = self.started(stages, [call])
             is_done = start.logits and not step
             calls = () if is_done else (_continued(call, start, decoder),)
-            run = self.executor.execute(decoder.configuration, Workload(calls)).succeeded()
+            run = self.runner.run(decoder.target, Workload(calls)).succeeded()
             run = replace(run, outputs=run.outputs or tuple(filter(None, [start.logits])))
             yield np.asarray(read_values(run.outputs)[self.wiring.logits]), run
 
-    def stored(self, calls: Sequence[Call]) -> tuple[Role, Call]:
+    def stored(self, calls: Sequence[Call]) -> tuple[str, Call]:
         """The last of a chain's calls as an ordinary one, on the cache that the reference makes.
 
         Raises RunFailed.
         """
-        stages, (*before, last) = self.stages(self.configuration), calls
-        role: Role = "first" if "first" in stages and not before else "decoder"
+        stages, (*before, last) = self.stages(self.network.reference), calls
+        role = "first" if "first" in stages and not before else "decoder"
         (start,) = self.started(stages, calls[:1])
         files = [last.inputs[0], *(start.files if role == "decoder" else start.files[1:])]
         if steps := [_continued(c, start, stages[role]) for c in before[bool(start.logits) :]]:
             workload = Workload((*steps[:-1], spilling(steps[-1])))
-            run = self.executor.execute(stages[role].configuration, workload).succeeded()
+            run = self.runner.run(stages[role].target, workload).succeeded()
             files.insert(1, run.outputs[-1])
-        values = read_values(files, graph.fed_names(self.parts[role].graph.graph))
-        return role, Call((self.executor.save(values),), last.sample)
+        values = read_values(files, graph.fed_names(self.network.parts[role].graph.graph))
+        return role, Call((self.runner.save(values),), last.sample)
 
     def retire(self, stages: Stages) -> None:
         """Free the memory of their workers."""
         for stage in stages.values():
-            self.executor.pool.retire(stage.configuration)
+            self.runner.pool.retire(stage.target)
 
 
 def spilling(call: Call) -> Call:

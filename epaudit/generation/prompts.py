@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
-from epaudit.errors import EpauditError
-from epaudit.frozen import replace
+from epaudit.base import EpauditError, replace
 from epaudit.generation.sound import Ear
 from epaudit.generation.vocabulary import Vocabulary
 from epaudit.generation.wiring import Wiring

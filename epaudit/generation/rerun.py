@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from epaudit.case.reference import Reference
-from epaudit.core.run import Call, Failure, RunFailed, Workload
-from epaudit.core.stored import read_row, shapes_in
+from epaudit.backends import Call, Failure, Network, RunFailed, Workload
+from epaudit.backends.values import read_row, shapes_in
+from epaudit.base import replace
 from epaudit.generation.loop import Loop, Stage, Stages
 from epaudit.generation.prompts import Prompt
 from epaudit.generation.script import ROWS, Script
@@ -30,32 +30,37 @@ Logits = Callable[[int], Path]  # for a sample, as the loop stores them
 
 
 class Rerun:
-    """Of one script. `vocabulary` is the number of logits in a row."""
+    """Of one script."""
 
-    def __init__(self, loop: Loop, script: Script, vocabulary: int) -> None:
-        self.loop, self.script, self.executor = loop, script, loop.executor
+    def __init__(self, loop: Loop, script: Script) -> None:
+        self.loop, self.script, self.runner = loop, script, loop.runner
         wiring, prompts = loop.wiring, script.prompts.each
         short = [prompt for prompt in prompts if not prompt.long]
         rows = ROWS if wiring.takes_batches and not wiring.has_encoder else 1
         groups = [tuple(short[start : start + rows]) for start in range(0, len(short), rows)]
         self._group = {p: (p,) for p in prompts} | {p: group for group in groups for p in group}
-        self._span = max(1, _LOGITS // (len(groups[0]) * vocabulary))
+        self._span = max(1, _LOGITS // (len(groups[0]) * script.width))
+
+    @classmethod
+    def of(cls, loop: Loop, script: Script) -> "Rerun":
+        """It is kept with the graph."""
+        return loop.network.once((cls, script), lambda: cls(loop, script))
 
     @cached_property
-    def flat(self) -> Reference:
+    def flat(self) -> Network:
         """The graph of the first step. That of a merged decoder is one of its branches."""
-        first = self.loop.parts.get("first", self.loop.parts["decoder"])
+        first = self.loop.network.before.get("first", self.loop.network)
         if not (branch := self.loop.wiring.named("branch")):
             return first
         return first.of(with_branches(first.graph, {branch: False}), first)
 
     @cached_property
-    def plain(self) -> tuple[Reference, Logits] | None:
+    def plain(self) -> tuple[Network, Logits] | None:
         """The graph that picks the steps, and its logits. None where it gives only the last."""
-        stages = self.loop.stages(self.loop.configuration)
+        stages = self.loop.stages(self.loop.network.reference)
         for value in dict.fromkeys([self._before_the_head(), self.loop.wiring.logits]):
             picking = self._picking(value)
-            lean = picking.lean(stages["decoder"].configuration.lane)
+            lean = replace(picking.reference, lean=True, lane=stages["decoder"].target.lane)
             with suppress(RunFailed):
                 (logits := self.logits({**stages, "decoder": Stage(lean)}))(0)
                 return picking, logits
@@ -75,7 +80,7 @@ class Rerun:
 
         def of(sample: int) -> Path:
             chain, step = script.place(sample)
-            return self.executor.save({name: np.stack([row(each, step) for each in chain.rows])})
+            return self.runner.save({name: np.stack([row(each, step) for each in chain.rows])})
 
         return of
 
@@ -87,8 +92,8 @@ class Rerun:
     def _table(self, stages: Stages, group: Sequence[Prompt], steps: range) -> Path:
         places = [[(n, len(p.given) - 1 + step) for step in steps] for n, p in enumerate(group)]
         inputs = self.call(stages, group, steps.stop).inputs
-        call = Call((*inputs, self.executor.save({_PLACES: np.array(places, np.int64)})))
-        run = self.executor.execute(stages["decoder"].configuration, Workload((call,))).succeeded()
+        call = Call((*inputs, self.runner.save({_PLACES: np.array(places, np.int64)})))
+        run = self.runner.run(stages["decoder"].target, Workload((call,))).succeeded()
         if shapes_in(run.outputs)[self.loop.wiring.logits][:-1] != (len(group), len(steps)):
             raise RunFailed(Failure("shape", "run", "its logits are not by row and position"))
         return run.outputs[0]
@@ -104,7 +109,7 @@ class Rerun:
                 return name
         return self.loop.wiring.logits
 
-    def _picking(self, value: str) -> Reference:
+    def _picking(self, value: str) -> Network:
         """From `value` on, it has only the positions that a further input names."""
         model = with_outputs(self.flat.graph, [self.loop.wiring.logits])
         for node in model.graph.node:

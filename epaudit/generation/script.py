@@ -6,18 +6,21 @@ batch      the keeper climbed | the | stairs | ...
 """
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
 
-from epaudit.core.run import Call, Link
-from epaudit.frozen import replace
+from epaudit.backends import Call
+from epaudit.backends.run import Link
+from epaudit.backends.values import save_values, shapes_in
+from epaudit.base import replace
 from epaudit.generation.prompts import Prompt, Prompts
 from epaudit.generation.vocabulary import Vocabulary
 from epaudit.generation.wiring import Block, Wiring
 from epaudit.model.values import Array
-from epaudit.runtime.executor import Executor
+from epaudit.model.weights import Store
 
 BATCH = "the batch"
 ROWS = 4  # of a batch, at most
@@ -36,10 +39,9 @@ class Chain(Struct, frozen=True):
 class Writer:
     """Makes the call for any step of a chain, whose rows have their tokens until then."""
 
-    def __init__(
-        self, executor: Executor, wiring: Wiring, vocabulary: Vocabulary, pads: str
-    ) -> None:
-        self.executor, self.wiring, self.vocabulary, self.pads = executor, wiring, vocabulary, pads
+    def __init__(self, store: Store, wiring: Wiring, vocabulary: Vocabulary, pads: str) -> None:
+        self.wiring, self.vocabulary, self.pads = wiring, vocabulary, pads
+        self.save = partial(save_values, store)
 
     def alone(self, prompt: Prompt) -> Chain:
         """A chain of one row."""
@@ -49,8 +51,8 @@ class Writer:
         """An encoder's inputs are the second file of step 0."""
         wiring, (block, positions) = self.wiring, self._block(chain, step)
         source = self._source(chain)
-        files = [self.executor.save(wiring.feed(block, source.get("mask")))]
-        files += [self.executor.save(wiring.source_feed(source))] if source and not step else []
+        files = [self.save(wiring.feed(block, source.get("mask")))]
+        files += [self.save(wiring.source_feed(source))] if source and not step else []
         heard = source["mask"].shape[1] if "mask" in source else 0
         heard = heard or (wiring.export.setting("max_source_positions") or 0)
         shapes = wiring.cache_shapes(len(chain.rows), block.past, heard) if block.past else {}
@@ -72,7 +74,7 @@ class Writer:
         source = self._source(Chain("", tuple(prompts), self.vocabulary.pad))
         feeds = [self.wiring.feed(block, source.get("mask"))]
         feeds += [self.wiring.source_feed(source)] if source else []
-        return tuple(map(self.executor.save, feeds))
+        return tuple(map(self.save, feeds))
 
     def _block(self, chain: Chain, step: int) -> tuple[Block, tuple[int, ...]]:
         """And where each row's last token stands in it."""
@@ -108,10 +110,11 @@ def _padded(rows: Sequence[Sequence[int]], width: int, pad: int, side: str) -> A
 
 
 class Script:
-    """All the steps of an audit, once the prompts have their tokens."""
+    """All the steps of an audit, once the prompts have their tokens. `logits` are of any step."""
 
-    def __init__(self, writer: Writer, prompts: Prompts) -> None:
+    def __init__(self, writer: Writer, prompts: Prompts, logits: Path) -> None:
         self.writer, self.prompts, self.steps = writer, prompts, prompts.steps
+        self.wiring, self.width = writer.wiring, shapes_in([logits])[writer.wiring.logits][-1]
         self.chains = [*map(writer.alone, prompts.each), *self._batch()]
         self.calls = tuple(
             writer.call(chain, step, number * self.steps + step)
@@ -127,6 +130,11 @@ class Script:
     def place(self, sample: int) -> tuple[Chain, int]:
         """Its chain and its step."""
         return self.chains[sample // self.steps], sample % self.steps
+
+    def lateness(self, sample: int) -> tuple[bool, bool, int]:
+        """A key that sorts by step, with the batch and the long prompts after all others."""
+        chain, step = self.place(sample)
+        return len(chain.rows) > 1, chain.rows[0].long, step
 
     def leading_to(self, sample: int) -> tuple[Call, ...]:
         """The calls of its chain, up to its own."""

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from epaudit.errors import EpauditError
-from epaudit.extras import needed
+from epaudit.base import EpauditError
+from epaudit.base.errors import needed
 from epaudit.generation.export import Export
 from epaudit.model.values import Array
 

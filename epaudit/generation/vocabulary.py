@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from epaudit.errors import EpauditError
-from epaudit.extras import needed
+from epaudit.base import EpauditError
+from epaudit.base.errors import needed
 from epaudit.generation.export import TOKENIZER, Export
 from epaudit.model.values import Array
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from msgspec import Struct
 
-from epaudit.errors import EpauditError
-from epaudit.generation.export import Export, Role
+from epaudit.base import EpauditError
+from epaudit.base.text import listed
+from epaudit.generation.export import Export
 from epaudit.model import graph
 from epaudit.model.signature import Slot, input_slots, output_slots
 from epaudit.model.values import Array, Values, dtype_of
-from epaudit.text import listed
 
 _OF_DECODERS = {
     **dict.fromkeys(("input_ids", "decoder_input_ids"), "tokens"),
@@ -148,11 +148,11 @@ class Wiring:
             for name, slot in self.sources.items()
         }
 
-    def _fed(self, role: Role) -> list[Slot]:
+    def _fed(self, role: str) -> list[Slot]:
         part = self.export.parts.get(role)
         return [s for s in input_slots(part.editable_graph()) if not s.overridable] if part else []
 
-    def _present(self, role: Role, slot: Slot, outputs: Sequence[str]) -> str:
+    def _present(self, role: str, slot: Slot, outputs: Sequence[str]) -> str:
         names = [_PAST.sub(new, slot.name) for new in ("present", r"present\1")]
         inputs, given = (self.export.setting(side) or {} for side in ("inputs", "outputs"))
         for kind in ("key", "value"):
@@ -203,7 +203,7 @@ class Wiring:
             name = next(filter(None, crossing))
             raise self._unknown("decoder", name, f"finds no encoder_model.onnx to make {name!r}")
 
-    def _unknown(self, role: Role, name: str, words: str = "") -> EpauditError:
+    def _unknown(self, role: str, name: str, words: str = "") -> EpauditError:
         words = words or f"does not know what to feed the input {name!r}"
         return EpauditError(
             f"{self.export.parts[role].path}: epaudit {words}. Audit your own loop with "

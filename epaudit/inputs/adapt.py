@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from epaudit.errors import EpauditError
-from epaudit.frozen import replace
+from epaudit.base import EpauditError, replace
+from epaudit.base.text import shape_text
 from epaudit.inputs.images import scale_pixels
 from epaudit.inputs.roles import channels_last
 from epaudit.model.signature import Slot
 from epaudit.model.values import Array, Value, dtype_of, is_float, name_of
 from epaudit.options import Options
-from epaudit.text import shape_text
 
 
 def adapt(given: Any, slot: Slot, options: Options, changes: list[str]) -> Value:

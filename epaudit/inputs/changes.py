@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto
 
 from epaudit.inputs.roles import Role
 from epaudit.model import graph
 from epaudit.model.builder import editable
-from epaudit.model.proto import ModelProto, NodeProto, TensorProto
 from epaudit.model.signature import Slot
 from epaudit.model.values import Array, Values
 from epaudit.model.weights import to_array

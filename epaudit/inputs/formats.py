@@ -14,16 +14,18 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import onnx
+import safetensors
 from google.protobuf.message import DecodeError
+from onnx import TensorProto
 
-from epaudit.errors import EpauditError
+from epaudit.base import EpauditError
+from epaudit.base.text import listed
+from epaudit.base.user_code import function_in, guarded
 from epaudit.inputs import images
-from epaudit.model.proto import TensorProto
 from epaudit.model.signature import Slot
 from epaudit.model.values import Array, dtype_of
 from epaudit.model.weights import to_array
-from epaudit.text import listed
-from epaudit.user_code import function_in, guarded
 
 # Arrays by name. UNNAMED stands for the one array of a file that gives it no name. A Path stands
 # for a picture, protobuf or raw bytes, which only make sense once the input is known.
@@ -120,8 +122,6 @@ def read_pb(path: Path, slot: Slot) -> Any:
             if not tensor.data_type or tensor.data_location == TensorProto.EXTERNAL:
                 raise ValueError("it is not a TensorProto that holds its own values")
             return to_array(tensor)
-        import onnx
-
         if slot.optional:
             return onnx.numpy_helper.to_optional(onnx.OptionalProto.FromString(data))
         if slot.kind == "map":
@@ -134,8 +134,6 @@ def read_pb(path: Path, slot: Slot) -> Any:
 
 
 def _safetensors(path: Path) -> Iterator[Raw]:
-    import safetensors
-
     kinds = {"F": "float", "I": "int", "U": "uint", "BF": "bfloat"}
     names = {"BOOL": "bool", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
     try:

@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
+from onnx import ModelProto
 
-from epaudit.errors import EpauditError
+from epaudit.base import EpauditError
+from epaudit.base.text import shape_text
 from epaudit.inputs.roles import Role, channels_last
 from epaudit.model import graph
-from epaudit.model.proto import ModelProto
 from epaudit.model.signature import Slot
 from epaudit.model.values import Array, Value, dtype_of, is_float, is_known
-from epaudit.text import shape_text
 
 MAX_GENERATED_BYTES = 2 << 30  # for one sample
 _SEQUENCE_ITEMS = 3

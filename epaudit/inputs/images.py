@@ -3,13 +3,14 @@
 from pathlib import Path
 
 import numpy as np
+from PIL import Image, ImageOps
 
-from epaudit.errors import EpauditError
+from epaudit.base import EpauditError
+from epaudit.base.parsing import parse_interval
 from epaudit.inputs.roles import channels_last
 from epaudit.model.signature import Slot
 from epaudit.model.values import Array, dtype_of, is_float
 from epaudit.options import Options
-from epaudit.parsing import parse_interval
 
 SUFFIXES = {
     *(".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".avif", ".webp", ".gif", ".jp2", ".tga"),
@@ -34,8 +35,6 @@ def check_options(options: Options) -> None:
 
 
 def read_image(path: Path, slot: Slot, options: Options) -> tuple[Array, str]:
-    from PIL import Image, ImageOps
-
     if slot.dims is None or len(slot.dims) not in (3, 4):
         raise EpauditError(f"{path} is a picture, but {slot.name!r} takes {slot}; give an array")
     last = channels_last(slot) if options.image_layout == "auto" else options.image_layout == "nhwc"

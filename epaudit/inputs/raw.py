@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from epaudit.errors import EpauditError
+from epaudit.base import EpauditError
 from epaudit.model.signature import Slot
 from epaudit.model.values import Array, dtype_of
 

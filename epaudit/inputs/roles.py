@@ -5,9 +5,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from msgspec import Struct
+from onnx import ModelProto, NodeProto, TensorProto
 
 from epaudit.model import graph, operators
-from epaudit.model.proto import ModelProto, NodeProto, TensorProto
 from epaudit.model.signature import Slot
 from epaudit.model.values import is_float, is_integer
 from epaudit.model.weights import to_array

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
+from onnx import ModelProto
 
-from epaudit.errors import EpauditError
-from epaudit.frozen import replace
+from epaudit.base import EpauditError, replace
+from epaudit.base.text import listed, shape_text
 from epaudit.inputs import images
 from epaudit.inputs.adapt import adapt
 from epaudit.inputs.changes import changes_for
@@ -16,12 +17,10 @@ from epaudit.inputs.generate import Generator, check_size
 from epaudit.inputs.roles import roles
 from epaudit.inputs.sizes import Knob, Plan, Sizes
 from epaudit.inputs.sources import Gathered, Gatherer, Given, read_declared
-from epaudit.model.proto import ModelProto
 from epaudit.model.signature import Slot
 from epaudit.model.values import Value, Values
 from epaudit.options import Options
 from epaudit.records import InputInfo
-from epaudit.text import listed, shape_text
 
 MAX_SAMPLES = 10_000  # also what stops a load_data() that never ends
 _TOO_MANY = f"more than {MAX_SAMPLES} samples; give a lower --samples"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from epaudit.errors import EpauditError
-from epaudit.files import replacing
+from epaudit.base import EpauditError
+from epaudit.base.files import replacing
 from epaudit.model.values import Array, Values, in_numpy, name_of
 
 

@@ -5,10 +5,11 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 
+from onnx import ModelProto, TensorProto
+
 from epaudit.inputs.sizes import Knob
 from epaudit.model import graph
 from epaudit.model.builder import editable
-from epaudit.model.proto import ModelProto, TensorProto
 from epaudit.model.signature import Slot
 from epaudit.model.weights import to_array
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from epaudit.errors import EpauditError
+from epaudit.base import EpauditError
+from epaudit.base.text import listed
 from epaudit.inputs.formats import UNNAMED, Raw, is_readable, read_file, read_pb
 from epaudit.inputs.raw import read_raw
 from epaudit.model.signature import Slot
 from epaudit.options import Source
-from epaudit.text import listed
 
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"}
 

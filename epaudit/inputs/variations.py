@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct
+from onnx import ModelProto
 
 from epaudit.inputs import changes
 from epaudit.inputs.changes import Change
 from epaudit.inputs.sizes import Knob
 from epaudit.model import graph
-from epaudit.model.proto import ModelProto
 
 # By meaning. The second of each is for a model that refuses the first.
 _SMALL = (

@@ -1,10 +1,14 @@
 """Gives a converted copy the inputs and outputs of its original, so that both take one sample."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from onnx import GraphProto, ModelProto
+
+from epaudit.base import EpauditError
+from epaudit.base.text import listed
 from epaudit.model import graph
 from epaudit.model.builder import Builder
-from epaudit.model.proto import GraphProto, ModelProto
+from epaudit.model.load import Model
 from epaudit.model.signature import Slot, input_slots, output_slots
 from epaudit.model.values import is_float, type_code
 
@@ -91,7 +95,7 @@ def _without_cast(main: GraphProto, first: str, second: str) -> bool:
     return False
 
 
-def narrowed(model: ModelProto, like: ModelProto) -> ModelProto:
+def narrowed_to(model: ModelProto, like: ModelProto) -> ModelProto:
     """With the input sizes that `like` fixes, and the outputs that it has; or itself."""
     copy, theirs = graph.copy_of(model), matched(input_slots(model), input_slots(like))
     for value in (each for each in copy.graph.input if each.name in theirs):
@@ -104,3 +108,23 @@ def narrowed(model: ModelProto, like: ModelProto) -> ModelProto:
     copy.graph.ClearField("output")
     copy.graph.MergeFrom(holder)
     return model if copy == model else copy
+
+
+def check_signatures(copy: Model, original: Model) -> Iterator[str]:
+    """Raises if the two cannot take one sample. Yields warnings on what is left unchecked."""
+    ours, theirs, name = copy.editable_graph(), original.editable_graph(), copy.path.name
+    inputs = matched(input_slots(ours), input_slots(theirs))
+    outputs = matched(output_slots(ours), output_slots(theirs))
+    for kind, slots, found in (("input", input_slots, inputs), ("output", output_slots, outputs)):
+        left = [s.name for s in slots(ours) if s.name not in found and not s.overridable]
+        if left and (kind == "input" or not found):
+            known = listed(s.name for s in slots(theirs) if not s.overridable)
+            raise EpauditError(
+                f"the {kind} {listed(left)} of {name} has no plain match in {original.path.name}, "
+                f"which has {known}; check --against, or give them the same names"
+            )
+    if extra := [slot.name for slot in output_slots(ours) if slot.name not in outputs]:
+        yield f"the original has no output {listed(extra)}, so that was not compared with it"
+    taken = {slot.name for slot in outputs.values()}
+    if missing := [slot.name for slot in output_slots(theirs) if slot.name not in taken]:
+        yield f"{name} lacks the original's output {listed(missing)}"

@@ -5,11 +5,11 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from epaudit.errors import EpauditError
+from epaudit.base import EpauditError
 from epaudit.model import graph, operators
 from epaudit.model.builder import editable
-from epaudit.model.proto import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 from epaudit.model.signature import Slot, slot_of
 from epaudit.model.values import Array, is_float, name_of
 from epaudit.model.weights import to_array, to_tensor

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto
 
 from epaudit.model import graph
-from epaudit.model.proto import AttributeProto, GraphProto, ModelProto, NodeProto
 from epaudit.model.signature import Slot
 from epaudit.model.values import Array, type_code
 from epaudit.model.weights import to_tensor

@@ -7,9 +7,10 @@ node is one node, and the outer values that it captures count as its inputs.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 
+from onnx import ModelProto, ValueInfoProto
+
 from epaudit.model import graph
 from epaudit.model.builder import editable
-from epaudit.model.proto import ModelProto, ValueInfoProto
 from epaudit.model.signature import Slot
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from epaudit.model.proto import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -46,6 +46,10 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
     yield from of_graph(model.graph)
     for function in model.functions:
         yield from of_nodes(function.node)
+
+
+def operators_in(model: ModelProto | None) -> set[str]:
+    return {node.op_type for node in all_nodes(model.graph)} if model else set()
 
 
 def attribute(node: NodeProto, name: str) -> AttributeProto | None:

@@ -8,10 +8,10 @@ import re
 from collections.abc import Container, Mapping
 
 import numpy as np
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, defs
 
 from epaudit.model import graph, operators
 from epaudit.model.builder import Builder, editable
-from epaudit.model.proto import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 from epaudit.model.values import FP16_MAX, FP16_TINY, Array, type_name
 from epaudit.model.weights import Store, pieces
 from epaudit.records import Precision
@@ -123,8 +123,6 @@ class _Halving:
             or any(word in node.op_type for word in ("Sequence", "Optional", "Quantize"))
         ):
             return [], []
-        from onnx import defs
-
         if not defs.has(node.op_type, self.build.opset, node.domain):
             return (inputs, outputs) if node.op_type in _CONTRIB else ([], [])
         schema = defs.get_schema(node.op_type, self.build.opset, node.domain)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
+from onnx import AttributeProto, GraphProto, ModelProto, TensorProto
+
+from epaudit.base.text import shape_text
 from epaudit.model.builder import editable
-from epaudit.model.proto import AttributeProto, GraphProto, ModelProto, TensorProto
 from epaudit.model.signature import slot_of
 from epaudit.model.values import type_name
 from epaudit.model.weights import extent_of, to_array
-from epaudit.text import shape_text
 
 _SHOWN_VALUES = 8  # of a constant; a larger one gets only its shape
 

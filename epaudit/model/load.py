@@ -9,11 +9,11 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 from msgspec import Struct
+from onnx import ModelProto, TensorProto
 
-from epaudit import hub
-from epaudit.errors import EpauditError
+from epaudit.base import EpauditError, hub
 from epaudit.model import graph
-from epaudit.model.proto import ModelProto, TensorProto
+from epaudit.model.functions import inlined
 from epaudit.model.skeleton import INLINE_BYTES, point_at, read_skeleton
 from epaudit.model.values import dtype_of, type_name
 from epaudit.model.weights import bring_inline
@@ -29,6 +29,11 @@ class Model(Struct, frozen=True, dict=True):
     data_files: tuple[Path, ...] = ()
 
     @property
+    def file(self) -> Path:
+        """That of `proto`."""
+        return self.path
+
+    @cached_property
     def size(self) -> int:
         return sum(file.stat().st_size for file in (self.path, *self.data_files))
 
@@ -73,8 +78,6 @@ def load_model(path: Path) -> Model:
         raise EpauditError(f"{path} holds no graph with outputs; export the model again")
     data_files = _locate_weights(proto, path.absolute())
     if proto.functions:
-        from epaudit.model.functions import inlined
-
         proto = inlined(proto)
     graph.make_names_unique(proto.graph)
     graph.sort(proto.graph)

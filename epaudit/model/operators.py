@@ -1,6 +1,6 @@
 """What epaudit knows about the arithmetic of operators, by type name."""
 
-from epaudit.model.proto import NodeProto
+from onnx import NodeProto
 
 
 def _names(text: str) -> frozenset[str]:

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 
 import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from epaudit.model import graph
 from epaudit.model.builder import Builder
-from epaudit.model.proto import GraphProto, ModelProto, NodeProto, TensorProto
 from epaudit.model.values import type_name
 from epaudit.model.weights import Store
 

@@ -3,11 +3,11 @@
 import math
 
 import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
-from epaudit.errors import EpauditError
+from epaudit.base import EpauditError
 from epaudit.model import graph
 from epaudit.model.builder import Builder
-from epaudit.model.proto import GraphProto, ModelProto, NodeProto, TensorProto
 from epaudit.model.values import Array, type_name
 from epaudit.model.weights import to_array
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from onnx import GraphProto, ModelProto, NodeProto
 
 from epaudit.model import graph, operators
 from epaudit.model.builder import Builder
-from epaudit.model.proto import GraphProto, ModelProto, NodeProto
 from epaudit.model.signature import Slot
 from epaudit.model.sums import Sums
 from epaudit.model.values import FP16_TINY, Values

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
-from epaudit.frozen import replace
+from onnx import GraphProto, ModelProto, NodeProto
+
+from epaudit.base import replace
 from epaudit.model import graph
 from epaudit.model.builder import editable, make_node
-from epaudit.model.proto import GraphProto, ModelProto, NodeProto
 from epaudit.model.signature import Slot, slot_of
 
 

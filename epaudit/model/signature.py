@@ -3,12 +3,12 @@
 from typing import Literal
 
 from msgspec import Struct
+from onnx import ModelProto, TypeProto, ValueInfoProto
 
-from epaudit.frozen import replace
+from epaudit.base import replace
+from epaudit.base.text import shape_text
 from epaudit.model.graph import weight_names
-from epaudit.model.proto import ModelProto, TypeProto, ValueInfoProto
-from epaudit.model.values import type_code, type_name
-from epaudit.text import shape_text
+from epaudit.model.values import in_numpy, type_code, type_name
 
 Dims = tuple[int | str | None, ...]
 
@@ -27,6 +27,11 @@ class Slot(Struct, frozen=True):
     @property
     def dynamic(self) -> bool:
         return self.dims is None or not all(isinstance(size, int) for size in self.dims)
+
+    @property
+    def is_bindable(self) -> bool:
+        """Whether it fits a plain buffer."""
+        return self.kind == "tensor" and self.dtype != "string" and in_numpy(self.dtype)
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         return self.dims is None or (

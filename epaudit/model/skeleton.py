@@ -8,7 +8,7 @@ import mmap
 import sys
 from pathlib import Path
 
-from epaudit.model.proto import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto
 
 # Smaller tensors stay inline: shape inference must be able to read them.
 INLINE_BYTES = 1024

@@ -9,13 +9,14 @@ The ends of a segment are anchors: values of the copy that have a twin in the or
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
+from typing import cast
 
 from msgspec import Struct
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from epaudit.model import graph
 from epaudit.model.builder import Builder
 from epaudit.model.cutting import Cutter
-from epaudit.model.proto import GraphProto, ModelProto, NodeProto, ValueInfoProto
 from epaudit.model.signature import Slot
 
 
@@ -86,17 +87,17 @@ class Pairing:
         """The copy with the original's nodes in these segments. `into` has its Ifs still."""
         return _Splice(self, into or self.copy.cutter.model, restored, ()).finished()
 
-    def switchboard(
-        self, switched: list[Segment], restored: Collection[Segment]
-    ) -> tuple[ModelProto, str]:
+    def switchboard(self, switched: list[Segment]) -> tuple[ModelProto, str]:
         """A graph with both sides of the `switched` segments, and the name of a further input.
 
         That has one bool for each: whether the original's side is taken.
         """
-        splice = _Splice(self, self.copy.cutter.model, restored, switched)
+        splice = _Splice(self, self.copy.cutter.model, (), switched)
         return splice.finished(), splice.switches
 
-    def apart(self, segments: Iterable[Segment], of_copy: bool) -> tuple[ModelProto, list[str]]:
+    def apart(
+        self, segments: Iterable[Segment], of_copy: bool, shapes: Mapping[str, tuple[int, ...]]
+    ) -> tuple[ModelProto, list[str]]:
         """One side of each segment, standing alone on the copy's values; and the outputs' names."""
         side = self.copy if of_copy else self.original
         model = side.cutter.model
@@ -114,7 +115,7 @@ class Pairing:
         main = graft.build.model.graph
         main.name = "apart"
         main.node.extend(graft.build.nodes)
-        main.input.extend(self._declared(name) for name in fed)
+        main.input.extend(self._declared(name, shapes.get(name)) for name in fed)
         main.output.extend(ValueInfoProto(name=name) for name in outputs)
         graph.name_nodes_apart(main)
         return graft.build.model, outputs
@@ -123,13 +124,10 @@ class Pairing:
         """In the copy."""
         return self.copy.dtypes.get(anchor) or self.original.dtypes.get(anchor)
 
-    def _declared(self, anchor: str) -> ValueInfoProto:
-        given: ValueInfoProto | None = self.original.cutter.inputs.get(anchor)
-        return (
-            given
-            if given and anchor in self.inputs
-            else Slot(anchor, self.copy.dtypes[anchor], None).value_info()
-        )
+    def _declared(self, anchor: str, shape: tuple[int, ...] | None) -> ValueInfoProto:
+        if anchor in self.inputs:
+            return cast(ValueInfoProto, self.original.cutter.inputs[anchor])
+        return Slot(anchor, self.copy.dtypes[anchor], shape).value_info()
 
 
 class _Graft:
@@ -166,6 +164,9 @@ class _Graft:
         if name not in self._names:
             self._names[name] = f"{name}~{self.build.fresh()}"
             main, source = self.build.model.graph, self.side.cutter.model.graph
+            if name in self.side.cutter.inputs and not main.output:  # a caller may override it
+                main.input.append(self.side.cutter.inputs[name])
+                self._names[name] = name
             if name in self._weights:
                 main.initializer.append(self._weights[name])
                 main.initializer[-1].name = self._names[name]
@@ -191,6 +192,7 @@ class _Splice:
         if switched:
             main.input.append(Slot(self.switches, "bool", (len(switched),)).value_info())
         self._numbers = {segment: number for number, segment in enumerate(switched)}
+        restored = set(restored)
         self._wide: dict[str, str] = {}
         self._makers = {
             name: (scope, node)

@@ -7,10 +7,11 @@ thousandth of it. How much depends on the values, so the sum is made again in fl
 import math
 from collections.abc import Mapping
 
+from onnx import NodeProto
+
 from epaudit.model import graph
 from epaudit.model.builder import Builder
 from epaudit.model.operators import ALONG_AXES, OVER_MAPS, OVER_ROWS, SUMMING
-from epaudit.model.proto import NodeProto
 from epaudit.model.signature import Dims, Slot
 from epaudit.model.weights import to_array
 

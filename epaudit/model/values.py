@@ -2,6 +2,7 @@
 
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -43,8 +44,6 @@ def dtype_of(name: str) -> np.dtype[Any]:
         return np.dtype(object)
     if in_numpy(name):
         return np.dtype(name)
-    import ml_dtypes
-
     scalar: type[np.generic] = getattr(ml_dtypes, name)
     return np.dtype(scalar)
 

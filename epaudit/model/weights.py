@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from onnx import ModelProto, TensorProto, numpy_helper
 
-from epaudit.files import replacing
+from epaudit.base.files import replacing
 from epaudit.model.graph import all_tensors, copy_of
-from epaudit.model.proto import ModelProto, TensorProto
 from epaudit.model.skeleton import INLINE_BYTES, point_at
 from epaudit.model.values import Array, dtype_of, in_numpy, name_of, type_code, type_name
 
@@ -57,8 +57,6 @@ def to_array(tensor: TensorProto) -> Array:
     listed = {"float32": whole.float_data, "int64": whole.int64_data, "int32": whole.int32_data}
     if name in listed:
         return np.array(listed[name], name).reshape(tuple(whole.dims))
-    from onnx import numpy_helper
-
     return numpy_helper.to_array(whole)
 
 
@@ -75,8 +73,6 @@ def to_tensor(array: Array, name: str) -> TensorProto:
     if in_numpy(name_of(array)) and name_of(array) != "string":
         code = type_code(name_of(array))
         return TensorProto(name=name, data_type=code, dims=array.shape, raw_data=array.tobytes())
-    from onnx import numpy_helper
-
     return numpy_helper.from_array(array, name)
 
 

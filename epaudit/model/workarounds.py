@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Mapping
 
+from onnx import ModelProto
+
 from epaudit.model import graph, operators
 from epaudit.model.builder import Builder
-from epaudit.model.proto import ModelProto
 
 _WIDER = {
     **dict.fromkeys(("float16", "bfloat16"), "float32"),

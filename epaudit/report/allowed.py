@@ -15,13 +15,13 @@ _ALLOWED: dict[type[Record], str] = {
     records.InputInfo: "name dtype shape origin changed",
     records.Fingerprint: """schema epaudit platform os architecture cpu container gpus driver
         driver_cuda runtime variables unavailable findings""",
-    records.Finding: "rule cause fix",
+    records.Diagnosis: "rule cause fix",
     records.Gpu: "index name compute_capability memory cuda_device mig",
     records.Runtime: "python package version numpy cuda_build packages libraries",
     records.TargetResult: """target verdict reason outputs provider precision required symptom
         sample fix options variables runtime placement cost repeatable cache samples cause culprit
         history session binding concurrency faults nodes_checked node_errors answers metrics
-        original_cost generation known""",
+        original_cost generation known builds""",
     records.Known: "state",
     records.Generation: "tokens compared agreement kl largest_kl first_difference curves",
     records.Flip: "prompt step margin near_tie",

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from epaudit.frozen import replace
+from epaudit.base import replace
 from epaudit.records import (
     Audit,
     Bisection,

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from epaudit.files import replacing
-from epaudit.frozen import replace
+from epaudit.base import replace
+from epaudit.base.files import replacing
 from epaudit.records import Audit
 from epaudit.report.markdown import audit_markdown, escaped, fenced
 

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from epaudit.errors import EpauditError
+from tabulate import tabulate
+
+from epaudit.base import EpauditError
 from epaudit.records import Audit, Audits, Fingerprint, TargetResult, Verdict
 from epaudit.report import words
 from epaudit.report.across import across
@@ -51,8 +53,6 @@ def fenced(text: str) -> str:
 
 
 def _table(table: Table) -> str:
-    from tabulate import tabulate
-
     rows = [[escaped(clipped(cell, 200)) for cell in row] for row in table.rows]
     return tabulate(rows, list(map(escaped, table.headers)), "github", disable_numparse=True)
 

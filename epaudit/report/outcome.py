@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from epaudit.base.text import BY_URGENCY, joined, some_of, tally
 from epaudit.records import Audit, Audits, TargetResult, Verdict
 from epaudit.report.facts import audit_facts
 from epaudit.report.words import Table, title_of
-from epaudit.text import BY_URGENCY, joined, some_of, tally
 
 _RUNTIME = "ONNX Runtime"
 _NO_VERSIONS = ("model", "container", "CPU", "OS")

@@ -2,12 +2,12 @@
 
 from rich.text import Text
 
+from epaudit.base.text import some_of
 from epaudit.records import Figures, Repair
 from epaudit.report import words
 from epaudit.report.snippets import snippets
 from epaudit.report.terminal import blocks, closing_style, labelled, table_text, wrapped
 from epaudit.report.words import Line, Table
-from epaudit.text import some_of
 
 
 def repair_text(repair: Repair) -> Text:

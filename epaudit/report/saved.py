@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from epaudit.errors import EpauditError
+from epaudit.base import EpauditError
 from epaudit.records import SCHEMA, Audit, Fingerprint
 
 T = TypeVar("T", Audit, Fingerprint)

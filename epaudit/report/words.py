@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from epaudit.base.text import counted, shape_text, some_of
 from epaudit.records import (
     Audit,
     Bisection,
@@ -16,7 +17,6 @@ from epaudit.records import (
     Verdict,
     badness,
 )
-from epaudit.text import counted, shape_text, some_of
 
 _NAMED_NODES = 20
 _SAME_ANSWERS, _COVERED = 2, 12

@@ -14,7 +14,7 @@ import onnx
 
 from benchmarks.bench import Bench, Row
 from benchmarks.measuring import Command
-from epaudit.runtime.environments import find_environment
+from epaudit.backends.environments import find_environment
 
 # Both tools get one release of ml_dtypes, since the time of its import differs by seconds.
 _TOOLS = f"polygraphy onnx onnx_graphsurgeon colored ml_dtypes=={version('ml_dtypes')}"

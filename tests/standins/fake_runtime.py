@@ -57,7 +57,7 @@ def profiled_names(options):
 
 def planted(path, factor):
     """With the output of each node that `op` names, or that reads it, times `factor`."""
-    from epaudit.model.proto import ModelProto, NodeProto, TensorProto  # quicker than onnx
+    from onnx import ModelProto, NodeProto, TensorProto  # quicker than onnx
 
     model = ModelProto.FromString(Path(path).read_bytes())
     wanted = CONFIG.get("op", model.graph.node[-1].op_type).split()
@@ -139,6 +139,7 @@ class FakeSession(RealSession):
             log.write(json.dumps(entry | {"pid": os.getpid()}) + "\n")
         sys.stderr.write(CONFIG.get("log", "").format_map(os.environ) + "\n")
         LIBRARY.append(b"x" * CONFIG.get("library_bytes", 0))
+        time.sleep(CONFIG.get("builds_in", 0))
         if CONFIG.get("refuses"):
             raise RuntimeError(CONFIG["refuses"])
         for name, options in providers:

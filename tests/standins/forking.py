@@ -17,7 +17,7 @@ from multiprocessing.reduction import DupFd
 from pathlib import Path
 from types import SimpleNamespace
 
-LOADED = ["onnxruntime", "onnx.reference.ops", "epaudit.core.stored", "runpy", "pkgutil"]
+LOADED = ["onnxruntime", "onnx.reference.ops", "epaudit.backends.values", "runpy", "pkgutil"]
 TURN = threading.Lock()  # an exit code can be read only once, and each start looks at them all
 
 

@@ -1,0 +1,188 @@
+"""Turns -t, -O, -S and the precision flags into the reference and the targets to run."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import cast, get_args
+
+from msgspec import Struct
+
+from epaudit.backends.backend import Backend
+from epaudit.backends.caches import copy_of_cache
+from epaudit.backends.environments import find_environment
+from epaudit.backends.ort.backend import ORT
+from epaudit.backends.runner import Runner
+from epaudit.backends.target import TF32, Environment, Network, Target
+from epaudit.base import EpauditError, replace
+from epaudit.base.text import suggestion
+from epaudit.model.load import Model
+from epaudit.model.randomness import derandomized, random_nodes
+from epaudit.options import Options
+from epaudit.records import Precision
+
+BACKENDS: list[Backend] = [ORT]
+CACHED = "+cache"
+
+
+class Spec(Struct, frozen=True):
+    """The parts of PROVIDER[:PRECISION][@ENV]."""
+
+    provider: str
+    precision: Precision | None
+    env: str
+
+
+def parse_precision(text: str) -> Precision:
+    """In any case."""
+    if text.lower() not in get_args(Precision):
+        raise EpauditError(f"there is no precision {text!r}; use {', '.join(get_args(Precision))}")
+    return cast(Precision, text.lower())
+
+
+def parse_target(text: str) -> Spec:
+    """As -t takes it, or as a label has it."""
+    head, at, env = text.partition("@")
+    provider, colon, precision = head.strip().removesuffix(CACHED).partition(":")
+    if not provider or (at and not env.strip()):
+        raise EpauditError(f"cannot read the target {text!r}; write PROVIDER[:PRECISION][@ENV]")
+    return Spec(provider, parse_precision(precision) if colon else None, env.strip())
+
+
+def name_of_provider(text: str) -> str:
+    """Its one spelling."""
+    return next(filter(None, (backend.name_of(text) for backend in BACKENDS)), text.lower())
+
+
+def names_target(text: str, label: str) -> bool:
+    """Whether -t with this text makes a row of that label. What it leaves out may be anything."""
+    asked, row = parse_target(text), parse_target(label)
+    same = name_of_provider(asked.provider) == name_of_provider(row.provider)
+    return same and asked.precision in (None, row.precision) and asked.env in ("", row.env)
+
+
+def spelt(options: Mapping[str, str]) -> dict[str, str]:
+    """-O options, each with the one spelling of its provider."""
+    parts = ((*key.partition("."), value) for key, value in options.items())
+    return {name_of_provider(owner) + dot + key: value for owner, dot, key, value in parts}
+
+
+def target_named(name: str, options: Mapping[str, str], offered: Sequence[str] = ()) -> Target:
+    """Of the backend that knows the name. One that is `offered` may go by a short name too."""
+    name = next((each for each in offered if name_of_provider(each) == name.lower()), name)
+    if backend := next((each for each in BACKENDS if each.name_of(name)), None):
+        return backend.target(name, spelt(options))
+    known = (name for backend in BACKENDS for name in backend.names())
+    names = dict.fromkeys(map(name_of_provider, [*known, *offered]))
+    advice = suggestion(name, names) or f"use {', '.join(names)}"
+    raise EpauditError(f"there is no provider {name!r}; {advice}")
+
+
+def environment_of(runner: Runner, options: Options, env: str = "") -> Environment:
+    """`env`, or else the default one. On a GPU, it comes with the targets' libraries."""
+    env = env or options.env or ""
+    if env in runner.environments:
+        return runner.environments[env]
+    wanted = {name_of_provider(parse_target(text).provider) for text in options.targets}
+    has_gpu = "gpu" in env and runner.graphics().gpus
+    return find_environment(env, {"cuda", *wanted & {"tensorrt"}} if has_gpu else ())
+
+
+def plan_network(runner: Runner, model: Model, options: Options) -> Network:
+    """With its reference. Random operators read fixed values on it, and so on every target."""
+    spec = parse_target(options.reference or "cpu")
+    if spec.precision not in (None, "fp32"):
+        raise EpauditError(f"the reference runs at fp32; give --reference {spec.provider}")
+    reference = replace(_placed(runner, spec, options), is_reference=True, unoptimised=True)
+    is_random = model.proto and random_nodes(model.proto)
+    proto = derandomized(model.proto, options.seed) if model.proto and is_random else model.proto
+    return Network(model, proto, reference)
+
+
+def plan_targets(runner: Runner, network: Network, options: Options) -> list[Target]:
+    """Without -t, all that the reference's environment offers."""
+    named = [parse_target(text) for text in options.targets]
+    found: dict[str, Target] = {}
+    for spec in named or [Spec(name, None, "") for name in _offered(runner, network.answerer)]:
+        plain = _placed(runner, spec, options)
+        if plain.traits.replays and (options.concurrency or 1) > 1:
+            raise EpauditError(
+                "a CUDA graph serves one thread; leave out --concurrency, or the graph"
+            )
+        for precision in _precisions(runner, spec, plain, options):
+            label = f"{plain.traits.name}:{precision}{'@' if spec.env else ''}{spec.env}"
+            found[label] = replace(
+                plain.on(network),
+                precision=precision,
+                session=options.session,
+                binding=bool(options.binding) or plain.traits.replays,
+                caching="own" if plain.traits.cache_suffix and not options.fresh else "none",
+                label=label,
+                required=bool(named),
+            )
+    targets = list(found.values())
+    for key in spelt(options.options):
+        if not any(key in each.options for each in (network.answerer, *targets)):
+            raise EpauditError(
+                f"-O {key}: no target runs on that provider; write PROVIDER.KEY=VALUE with one "
+                f"of {', '.join(dict.fromkeys(each.traits.name for each in targets))}"
+            )
+    return _with_cache(runner, targets, options.engine_cache) if options.engine_cache else targets
+
+
+def _offered(runner: Runner, beside: Target) -> list[str]:
+    return [name for backend in BACKENDS for name in backend.names(runner, beside.environment)]
+
+
+def _placed(runner: Runner, spec: Spec, options: Options) -> Target:
+    environment = environment_of(runner, options, spec.env)
+    is_known = any(backend.name_of(spec.provider) for backend in BACKENDS)
+    offered = () if is_known else ORT.names(runner, environment)
+    target = target_named(spec.provider, options.options, offered)
+    return replace(target, environment=environment, custom_ops=options.custom_ops)
+
+
+def _precisions(runner: Runner, spec: Spec, target: Target, options: Options) -> list[Precision]:
+    tf32, name, has = options.tf32, target.traits.name, target.traits.precisions
+    unwanted = {None: None, True: "fp32", False: "tf32"}[tf32] if "tf32" in has else None
+    chosen: list[Precision]
+    if spec.precision:
+        if spec.precision not in has:
+            raise EpauditError(f"{name} has no {spec.precision}; use {', '.join(has)}")
+        if spec.precision == unwanted:
+            flag = "--tf32" if tf32 else "--no-tf32"
+            raise EpauditError(f"{flag} rules out {name}:{unwanted}; leave one out")
+        chosen = [spec.precision]
+    else:
+        has_tf32 = "tf32" in has and (tf32 or (runner.capability(target) or 0) >= 80)
+        chosen = [p for p in has[: 2 if has_tf32 else 1] if p != unwanted]
+    return chosen + (["fp16"] if options.fp16 and "fp16" in has and "fp16" not in chosen else [])
+
+
+def _with_cache(runner: Runner, targets: list[Target], source: Path) -> list[Target]:
+    """Each target that has a cache builds afresh, and runs once more from a copy of it."""
+    is_empty, planned = not any(path.is_file() for path in source.rglob("*")), []
+    for target in targets:
+        if not target.traits.cache_suffix:
+            planned.append(target)
+            continue
+        copy = copy_of_cache(source, runner.store.new_path(".cache"))
+        head, at, env = target.label.partition("@")
+        again = replace(target, cache=copy, label=head + CACHED + at + env, required=True)
+        planned.append(replace(target, caching="none", cache=copy if is_empty else None))
+        planned.append(replace(again, caching="warm") if is_empty else _as_theirs(runner, again))
+    if len(planned) == len(targets):
+        raise EpauditError(
+            "--engine-cache needs a provider that has one; add -t tensorrt or -t openvino"
+        )
+    return planned
+
+
+def _as_theirs(runner: Runner, target: Target) -> Target:
+    """With TF32 as an application has it: on, unless a variable turns it off."""
+    if target.traits.gpu != "nvidia":
+        return replace(target, caching="user")
+    precision = target.precision
+    value = {**os.environ, **dict(target.environment.variables)}.get(TF32)
+    if precision in ("fp32", "tf32"):
+        precision = "tf32" if value != "0" and (runner.capability(target) or 80) >= 80 else "fp32"
+    return replace(target, caching="user", precision=precision, environ={TF32: value})

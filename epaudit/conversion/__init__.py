@@ -1,1 +1,0 @@
-"""Sets a converted copy beside its original, segment by segment. Start at findings.py."""

@@ -1,1 +1,0 @@
-"""A run as a value: what is run, on what, and what came of it. Nothing here starts a process."""

@@ -1,1 +1,0 @@
-"""Checks that go past the outputs: every node, on the target's own inputs."""

@@ -1,0 +1,146 @@
+"""What a converter has done to a copy: the segments that it broke, or those that cost most."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+from onnx import NodeProto
+
+from epaudit.backends import Cure, Target, Workload, read_values
+from epaudit.base import progress, replace
+from epaudit.base.subsets import minimise
+from epaudit.base.text import some_of
+from epaudit.explain.copies.survey import Survey
+from epaudit.explain.copies.switchboard import Switchboard
+from epaudit.explain.finding import Finding
+from epaudit.judge import Judgement, check
+from epaudit.judge.losses import loss
+from epaudit.model import graph, operators
+from epaudit.model.splicing import Pairing, Segment
+from epaudit.records import LayerCost
+
+_MATTERS = 1.25  # times the error that is left without it
+_TRIED_ALONE, _RANKED = 3, 8
+_WORTH_NAMING = 0.1  # of the costliest layer's error
+
+
+def broken(survey: Survey) -> list[Segment]:
+    """The fewest wrong segments whose originals take the copy as near as all of them do.
+
+    One that differs only where a mask hides it, or that rounding drowns, is not among them.
+    """
+    runner, doubted = survey.runner, {*survey.wrong, *survey.unchecked}
+    suspects = [segment for segment in survey.pairing.segments if segment in doubted]
+    if not suspects:
+        return []
+    expected = read_values(survey.case.answers.by_sample[survey.call.sample])
+
+    def error(restored: Sequence[Segment]) -> float:
+        copy = survey.copy.of(survey.pairing.spliced(restored))
+        run = runner.run(copy.reference, Workload((survey.call,)))
+        return math.inf if run.failure else loss(expected, read_values(run.outputs), parts=True)
+
+    progress.say("  putting the original's nodes back")
+    if (best := error(suspects)) == math.inf:  # the original's nodes cannot stand in the copy
+        return survey.wrong[: check(runner, survey.case, survey.copy.reference).verdict.fault]
+    if error([]) <= (enough := _MATTERS * best + 1e-6):
+        return []
+    alone = ([s] for s in suspects[:_TRIED_ALONE] if error([s]) <= enough)
+    found = next(alone, None) or minimise(suspects, lambda some: error(some) <= enough)
+    return [segment for segment in found if segment in survey.results]
+
+
+def finding_in(survey: Survey, segment: Segment, known: Finding) -> Finding:
+    """Of one broken segment. `known` has the whole model, on the input that shows it."""
+    ours, theirs = differing(survey.pairing, segment)
+    small = survey.alone(segment)
+    seen = check(survey.runner, small, replace(small.model.reference, is_reference=False))
+    result = survey.results[segment]
+    if seen.outputs:
+        seen = replace(
+            seen, outputs=(replace(result, name=seen.outputs[0].name, sample=survey.call.sample),)
+        )
+    kinds = [some_of(list(dict.fromkeys(n.op_type for n in nodes)), 4) for nodes in (ours, theirs)]
+    what = f"the copy's {kinds[0]} is not the original's {kinds[1]}"
+    if kinds[0] == kinds[1]:
+        what = f"the copy's {kinds[0]} is not the original's"
+    if not theirs:
+        what = f"the copy's {kinds[0]} changes a value that it should only round"
+    summary = f"{what}: on the same inputs, {result.reason}"
+    known = replace(known, cure=Cure("converter", summary))
+    original = tuple(map(graph.label, theirs))
+    return known.at(ours, Finding(small, seen), minimal=len(ours) <= 12, original=original)
+
+
+def differing(pairing: Pairing, segment: Segment) -> tuple[tuple[NodeProto, ...], ...]:
+    """Its nodes on both sides, back to where the two read the same values."""
+    ours, theirs = _computing(pairing, [segment])
+    read = {pairing.anchors.get(name) for node in ours for name in graph.reads(node)}
+    one_sided = {name for node in theirs for name in graph.reads(node)} ^ read
+    fed = {*segment.reads, *dict(segment.fed).values()}
+    before = (s for s in pairing.segments if s.value in fed and one_sided & dict(s.fed).keys())
+    return _computing(pairing, [segment, *before])
+
+
+def _computing(pairing: Pairing, parts: list[Segment]) -> tuple[tuple[NodeProto, ...], ...]:
+    """Without the arithmetic on shapes, and the nodes that another segment has checked."""
+    cutter, own = pairing.copy.cutter, {part.value for part in parts}
+    inside = {index for part in parts for index in part.nodes}
+
+    def is_own(name: str) -> bool:
+        index = cutter.made_by[name]
+        return index in inside and (
+            name in own
+            or all(n in own or n not in pairing.anchors for n in cutter.nodes[index].output)
+        )
+
+    found = []
+    for side, positions in (
+        (pairing.copy, cutter.upstream([part.value for part in parts], is_own)),
+        (pairing.original, {index for part in parts for index in part.originals}),
+    ):
+        nodes = tuple(side.cutter.nodes[index] for index in sorted(positions))
+        found.append(tuple(n for n in nodes if not side.varying.isdisjoint(n.output)) or nodes)
+    return tuple(found)
+
+
+def costliest(survey: Survey, unstable: Judgement, target: Target) -> Finding:
+    """Of a copy that is right, and too far off. The layers are weighed on the target."""
+    shown, pairing, lossy = (
+        Finding(survey.case, unstable, "converter"),
+        survey.pairing,
+        survey.lossy,
+    )
+    kind = "quantisation" if survey.case.limits.quantised else "precision"
+    if not lossy:
+        return replace(shown, cure=Cure("sensitive", "the model itself magnifies rounding"))
+    progress.say("  weighing the layers")
+    ranked = Switchboard(survey.runner, survey.case, target, pairing, lossy).costliest(
+        [survey.call], lossy
+    )
+    first = next(ranked)
+    rest = itertools.takewhile(lambda each: each[1] >= _WORTH_NAMING * min(first[1], 1), ranked)
+    top = [first, *itertools.islice(rest, _RANKED - 1)]
+    nodes = [node for segments, _, _ in top for s in segments for node in differing(pairing, s)[0]]
+    what = "quantisation" if kind == "quantisation" else survey.case.limits.stored_in
+    summary = f"{what}: the copy's nodes are right to their precision, and the loss adds up"
+    costs = tuple(_layer_cost(pairing, segments, error) for segments, error, _ in top)
+    unique = tuple({graph.label(node): node for node in nodes}.values())
+    return replace(shown, cure=Cure(kind, summary)).at(unique, costs=costs)
+
+
+def _layer_cost(pairing: Pairing, segments: Iterable[Segment], error: float) -> LayerCost:
+    """It is named after its heaviest node in the original, or else after the quantiser."""
+    ours, theirs = (
+        [node for nodes in side for node in nodes]
+        for side in zip(*(differing(pairing, segment) for segment in segments), strict=True)
+    )
+    heavy = [node for node in theirs if node.op_type in operators.CONTRACTIONS]
+    main = (heavy or theirs[-1:] or ours)[0]
+    ours.sort(key=lambda node: "Quantize" not in node.op_type)
+    return LayerCost(
+        name=graph.label(main),
+        op=main.op_type,
+        error=error if math.isfinite(error) else None,
+        nodes=tuple(map(graph.label, ours)),
+    )

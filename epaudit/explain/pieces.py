@@ -1,0 +1,136 @@
+"""Checks many pieces of a graph at once. The nodes, a culprit and a copy are all found this way.
+
+    tested side   x --A--> a --B--> b --C--> y     one session, with a and b as further outputs
+    reference     x --A--> ?   a --B--> ?   b --C--> ?     one session, on the tested side's values
+
+Each piece then has only its own rounding, and keeps the fusions inside it. A tap blocks every
+fusion across it, so a second, staggered set of taps covers the borders of the first.
+"""
+
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from onnx import ModelProto
+
+from epaudit.backends import Call, Network, RunFailed, Runner, Target, read_values
+from epaudit.backends.values import read_value, shapes_in
+from epaudit.base import replace
+from epaudit.base.subsets import salvaged
+from epaudit.base.threads import mapped
+from epaudit.explain.cuts import Cuts
+from epaudit.judge.draws import GraphDraws
+from epaudit.judge.envelope import Envelope
+from epaudit.judge.limits import NO_LIMITS
+from epaudit.judge.output import judge_outputs
+from epaudit.judge.spread import is_continuous
+from epaudit.model import graph
+from epaudit.model.cutting import Cutter
+from epaudit.model.splicing import Pairing, Segment, Side
+from epaudit.model.values import Value, is_float
+from epaudit.records import OutputResult, Rounding
+
+Results = dict[Segment, OutputResult]
+
+
+class Pieces:
+    """One run of the tested side, whose `values` are those of the pairing's anchors."""
+
+    def __init__(self, runner: Runner, original: Network, pairing: Pairing, values: Call) -> None:
+        self.runner, self.original, self.pairing, self.values = runner, original, pairing, values
+
+    @classmethod
+    def tapped(
+        cls, cuts: Cuts, target: Target, taps: Sequence[str], fed: Container[str] = ()
+    ) -> Self:
+        """Of a target's run of one call, up to the taps, from the reference's values in `fed`.
+
+        Raises RunFailed.
+        """
+        runner, cutter, network = cuts.runner, cuts.cutter, cuts.whole.model
+        nodes = cutter.upstream(taps, lambda name: name not in fed)
+        cut, workload = cuts.alone(nodes, taps)
+        (call,) = workload.calls
+        values = replace(call, inputs=(runner.values(target.on(cut), call), *call.inputs))
+        side = Side(cutter, runner.dtypes(network))
+        pairing = Pairing(side, side, {name: name for name in (*taps, *cutter.needs(nodes))})
+        return cls(runner, network, pairing, values)
+
+    @property
+    def file(self) -> Path:
+        """That of the tested side's values."""
+        return self.values.inputs[0]
+
+    def apart(
+        self, pieces: Iterable[Segment], of_copy: bool = False
+    ) -> tuple[ModelProto, list[str]]:
+        """One side of them, each standing alone on those values; and the names of their outputs."""
+        return self.pairing.apart(pieces, of_copy, shapes_in(reversed(self.values.inputs)))
+
+    def got(self, piece: Segment, like: Value) -> Value:
+        """What the tested side made of it, in the type of the reference's floats."""
+        value = read_value(self.file, piece.value)
+        is_float = isinstance(like, np.ndarray) and is_continuous(like)
+        return value.astype(like.dtype) if is_float and isinstance(value, np.ndarray) else value  # type: ignore[union-attr]
+
+    def judged(
+        self, pieces: Sequence[Segment], rounding: Callable[[Segment], Rounding], draws: bool = True
+    ) -> Results:
+        """Those that the reference can run. Most are within the floor, and need no rounded run.
+
+        Without `draws`, the others get the fallback tolerance.
+        """
+        results = salvaged(partial(self._judged, rounding, False), pieces)
+        unsettled = [p for p, r in results.items() if r.basis == "fallback" or not r.verdict.clean]
+        return results | salvaged(partial(self._judged, rounding, True), unsettled * draws)
+
+    def _judged(
+        self, rounding: Callable[[Segment], Rounding], draws: bool, pieces: Sequence[Segment]
+    ) -> Results | None:
+        runner, (model, names) = self.runner, self.apart(pieces)
+        network = self.original.of(model)
+        try:
+            right = runner.values(replace(network.reference, lean=True), self.values)
+        except RunFailed:
+            return None
+        drawn = GraphDraws(runner, network, off_grid=True)
+        envelope = Envelope(runner, network, drawn if draws else None)
+
+        def result(pair: tuple[Segment, str]) -> OutputResult:
+            piece, name = pair
+            expected = read_values(right, {name})
+            got, at = {name: self.got(piece, expected[name])}, rounding(piece)
+            (found,) = judge_outputs(expected, got, envelope, self.values, at, NO_LIMITS, True)
+            return replace(found, name=piece.value)
+
+        pairs = list(zip(pieces, names, strict=True))
+        results = dict(zip(pieces, mapped(result, pairs, runner.lanes(0)), strict=True))
+        for file in (right, *drawn.files):
+            file.unlink(missing_ok=True)
+        return results
+
+
+def borders(cutter: Cutter, names: Sequence[str], length: int) -> Iterator[list[str]]:
+    """Two staggered sets of the values, which leave `length` of their nodes in a row together.
+
+    Any run of half as many is whole in one of the two.
+    """
+    rank = {index: rank for rank, index in enumerate(sorted({cutter.made_by[n] for n in names}))}
+    for shift in (0, length // 2)[: 1 + (len(rank) > length)]:
+        piece = {index: (place + shift) // length for index, place in rank.items()}
+        yield [
+            name
+            for name in names
+            if name in cutter.outputs
+            or cutter.users[name].isdisjoint(piece)
+            or any(piece.get(user, -1) > piece[cutter.made_by[name]] for user in cutter.users[name])
+        ]
+
+
+def floats_among(cuts: Cuts, names: Iterable[str]) -> list[str]:
+    """A provider that compiles will not hand out its arithmetic on shapes."""
+    dtypes, outputs = cuts.runner.dtypes(cuts.whole.model), cuts.cutter.outputs
+    varying = graph.input_dependents(cuts.cutter.model.graph, through_shapes=False)
+    return [n for n in names if n in outputs or (n in varying and is_float(dtypes.get(n, "")))]

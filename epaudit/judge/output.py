@@ -1,0 +1,251 @@
+"""Gives each output of a run its verdict, with the evidence."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from epaudit.backends import Call
+from epaudit.base.text import some_of
+from epaudit.judge import margins, scores
+from epaudit.judge.envelope import Envelope
+from epaudit.judge.evidence import Evidence
+from epaudit.judge.limits import Limits, over_limit
+from epaudit.judge.losses import lost_part, negligible, without_shifts
+from epaudit.judge.spread import Spread, flatten, identical, measure
+from epaudit.judge.ties import tie_unit, untangle
+from epaudit.model.values import Value, Values, name_of
+from epaudit.records import Histogram, LocalError, OutputResult, Rounding, Symptom, Verdict
+
+_WHERE = {"count": " in how many values it moves", "outsized": " in its largest values"}
+
+
+def judge_outputs(
+    expected: Values,
+    got: Values,
+    envelope: Envelope,
+    call: Call,
+    rounding: Rounding,
+    limits: Limits,
+    quick: bool = False,
+    settles: bool = True,
+) -> list[OutputResult]:
+    """Outputs are matched by name. The envelope is drawn only as far as it is needed.
+
+    With `quick`, any error within the floors of its rows and columns is noise without a draw.
+    Unless it `settles`, the draws end once an output is clean, and its excess is an upper bound.
+    """
+    ordered = untangle(expected, got, tie_unit(rounding), envelope.ranks)
+    results = []
+    for name, value in expected.items():
+        if name not in got:
+            results.append(_missing(name))
+            continue
+        pair = _Pair(
+            name, value, ordered[name], rounding, ordered[name] is not got[name], limits.logits
+        )
+        if found := pair.if_same():
+            results.append(found)
+        elif limit := limits.of(name):
+            results.append(pair.by_limit(*limit))
+        elif limits.quantised:
+            results.append(pair.by_size(envelope.jumps))
+        else:
+            evidence = Evidence(name, pair.expected, pair.got, pair.error, envelope, rounding)
+            evidence.gather(call, quick, settles)
+            results.append(pair.by_evidence(evidence))
+    return results
+
+
+def _missing(name: str) -> OutputResult:
+    return OutputResult(
+        name=name,
+        verdict=Verdict.DIVERGED,
+        relative_error=None,
+        excess=None,
+        reason="the target does not return it",
+        symptom="shape",
+    )
+
+
+@dataclass
+class _Pair:
+    name: str
+    expected_value: Value = field(repr=False)
+    got_value: Value = field(repr=False)
+    rounding: Rounding
+    reordered: bool
+    are_logits: bool
+
+    def __post_init__(self) -> None:
+        self.expected, self.got = flatten(self.expected_value), flatten(self.got_value)
+
+    @cached_property
+    def error(self) -> Spread:
+        return measure(self.expected, self.got)
+
+    def if_same(self) -> OutputResult | None:
+        expected, got = self.expected, self.got
+        if expected.layout != got.layout or not identical(expected.array, got.array):
+            return None
+        verdict = Verdict.NOISE if self.reordered else Verdict.IDENTICAL
+        reason = "near-tied rows are in another order" if self.reordered else "bit for bit"
+        return self._result(verdict, reason, relative_error=0.0, excess=0.0, max_error=0.0)
+
+    def by_limit(self, atol: float, rtol: float) -> OutputResult:
+        if found := self._without_magnitudes(False):
+            return found
+        if name_of(self.expected.array) == "string":
+            ratio = math.inf if self.error.differing else 0.0
+        else:
+            ratio = over_limit(self.expected.array, self.got.array, atol, rtol)
+        limit = f"your limit (atol {atol:g}, rtol {rtol:g})"
+        allowed = atol + rtol * self.error.reference_peak * self.error.scale
+        figures: dict[str, Any] = {"basis": "limit", "allowed_max": allowed}
+        if ratio <= 1:
+            return self._measured(Verdict.NOISE, f"within {limit}", ratio, **figures)
+        return self._measured(Verdict.DIVERGED, f"{_times(ratio)} {limit}", ratio, **figures)
+
+    def by_size(self, jumps: bool) -> OutputResult:
+        if found := self._without_magnitudes(jumps and not self.error.nonfinite):
+            return found
+        verdict, reason, figures = Verdict.UNSTABLE, "", dict[str, Any](basis="quantisation")
+        if self._is_far():
+            reason = f"quantisation moves it {_distance(self.error.relative)}"
+        elif not self.are_logits and (part := lost_part(self.expected.array, self.got.array)):
+            slices = some_of(list(map(str, part.slices)), 6)
+            reason = (
+                f"quantisation loses {slices} along axis {part.axis}, by up to {part.error:.0%}"
+            )
+            error = abs(float(self.got.array[part.worst]) - float(self.expected.array[part.worst]))
+            figures["local"] = LocalError(index=part.worst, error=error, allowed=error / 2)
+        else:
+            verdict, reason = Verdict.NOISE, "a small loss to quantisation"
+        return self._measured(verdict, reason, math.nan, **figures)
+
+    def by_evidence(self, evidence: Evidence) -> OutputResult:
+        if found := self._without_magnitudes(evidence.breaks):
+            return found
+        whole, local, error = evidence.whole, evidence.local, self.error
+        ratio = max(whole.ratio, local.ratio)
+        figures: dict[str, Any] = {
+            "basis": evidence.basis,
+            "allowed_max": margins.THRESHOLD * whole.peak,
+            "allowed_l2": whole.l2 * margins.THRESHOLD ** (1 if error.continuous else 0.5),
+        }
+        if whole.ratio <= margins.THRESHOLD < local.ratio:
+            index = tuple(map(int, np.unravel_index(local.position, self.expected.array.shape)))
+            figures["local"] = LocalError(index=index, error=local.error, allowed=local.allowed)
+        if ratio > margins.THRESHOLD:
+            reason = self._fault(evidence, figures.get("local"))
+            return self._measured(Verdict.DIVERGED, reason, ratio, **figures)
+        matters = error.peak * error.scale > negligible(evidence.envelope.approximates)
+        if matters and self._is_far():
+            reason = f"rounding at {self.rounding} alone moves it {_distance(error.relative)}"
+            return self._measured(Verdict.UNSTABLE, reason, ratio, **figures)
+        reason = "near-tied rows are in another order" if self.reordered else "within rounding"
+        return self._measured(Verdict.NOISE, reason, ratio, **figures)
+
+    def _is_far(self) -> bool:
+        """Too far to vouch for, whatever the reason."""
+        if (relative := self.error.relative) is None or relative <= margins.UNSTABLE:
+            return relative is None
+        arrays = self.expected.array, self.got.array
+        return not self.are_logits or without_shifts(*arrays) > margins.UNSTABLE
+
+    def _fault(self, evidence: Evidence, local: LocalError | None) -> str:
+        # A fallback tolerance is no measurement, so the envelope's name is not used for it.
+        against = "the fallback tolerance" if evidence.basis == "fallback" else "the envelope"
+        error, whole = self.error, evidence.whole
+        if not error.continuous:
+            moved = f"far more than {against} allows" if whole.l2 else "and rounding moves none"
+            moved = f"and the one at {list(local.index)} is no near-tie" if local else moved
+            return f"{error.differing:,} of {error.size:,} values differ, {moved}"
+        if local:
+            times = f"{_times(evidence.local.ratio)} {against} of its part"
+            return f"the error at {list(local.index)}, {local.error:.2g}, is {times}"
+        size = f"error {error.relative:.1e}" if error.relative else "the error"
+        return f"{size} is {_times(whole.ratio)} {against}{_WHERE.get(whole.measure, '')}"
+
+    def _without_magnitudes(self, moves: bool) -> OutputResult | None:
+        """Types, shapes and NaN positions come before any norm. `moves`: rounding does that too."""
+        found, wanted = name_of(self.got.array), name_of(self.expected.array)
+        symptom: Symptom
+        if self.expected.layout != self.got.layout:
+            symptom = "shape"
+            reason = f"the shape is {self.got.layout[:80]}, not {self.expected.layout[:80]}"
+        elif found != wanted:
+            symptom, reason = "dtype", f"the type is {found}, not {wanted}"
+        elif count := self.error.nonfinite:
+            symptom = "nonfinite"
+            reason = f"NaN or infinity differs at {count:,} of {self.error.size:,} positions"
+        else:
+            return None
+        return self._result(
+            Verdict.UNSTABLE if moves else Verdict.DIVERGED,
+            f"{reason}; rounding at {self.rounding} can do that" if moves else reason,
+            relative_error=None,
+            excess=None,
+            symptom=symptom,
+            worst_index=self._worst_index() if symptom == "nonfinite" else (),
+        )
+
+    def _worst_index(self) -> tuple[int, ...]:
+        array = self.expected.array
+        flat = self.error.worst // (2 if array.dtype.kind == "c" else 1)
+        return tuple(map(int, np.unravel_index(flat, array.shape)))
+
+    @cached_property
+    def _figures(self) -> dict[str, Any]:
+        error, expected, got = self.error, self.expected.array, self.got.array
+        index = self._worst_index()
+        figures: dict[str, Any] = {"relative_error": self.error.relative, "worst_index": index}
+        if expected.dtype.kind in "iu" and expected.itemsize > 2:
+            figures["max_error"] = over_limit(expected, got, 1, 0)
+        elif name_of(expected) != "string":
+            figures["max_error"] = error.peak * error.scale
+        if error.continuous and error.l2 and error.reference_peak:
+            rms = error.l2 / math.sqrt(error.size)
+            figures["psnr"] = 20 * (math.log10(error.reference_peak) - math.log10(rms))
+        if error.continuous and error.counts:
+            low, shift = min(error.counts), round(math.log2(error.scale))
+            counts = tuple(error.counts.get(e, 0) for e in range(low, max(error.counts) + 1))
+            figures["histogram"] = Histogram(
+                low=low + shift, counts=counts, exact=error.size - sum(counts)
+            )
+        if scores.looks_like_scores(self.name, expected):
+            figures["top_k"] = scores.top_k(expected, got)
+        return figures | {"cosine": error.cosine}
+
+    def _measured(
+        self, verdict: Verdict, reason: str, ratio: float, **figures: Any
+    ) -> OutputResult:
+        symptom = None if verdict.clean else "values"
+        excess = ratio if math.isfinite(ratio) else None
+        return self._result(
+            verdict, reason, symptom=symptom, excess=excess, **self._figures, **figures
+        )
+
+    def _result(self, verdict: Verdict, reason: str, **figures: Any) -> OutputResult:
+        array = self.expected.array
+        return OutputResult(
+            name=self.name,
+            verdict=verdict,
+            reason=reason,
+            dtype=name_of(array),
+            shape=array.shape,
+            reordered=self.reordered,
+            **figures,
+        )
+
+
+def _distance(relative: float | None) -> str:
+    return "away from zero" if relative is None else f"by {relative:.0%}"
+
+
+def _times(ratio: float) -> str:
+    if not math.isfinite(ratio):
+        return "beyond"
+    return f"{ratio:.1f}x" if ratio < 10 else f"{ratio:,.0f}x" if ratio < 1e5 else f"{ratio:.0e}x"

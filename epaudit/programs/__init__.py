@@ -1,0 +1,1 @@
+"""Records a program, and reads the record: its sessions, its calls, and the mistakes in them."""

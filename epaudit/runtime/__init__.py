@@ -1,1 +1,0 @@
-"""Executes runs: environments, worker processes, their schedule, and engine caches."""

@@ -1,1 +1,0 @@
-"""The fingerprint of a machine, and the rules that diagnose its set-up."""

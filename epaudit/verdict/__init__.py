@@ -1,1 +1,0 @@
-"""Noise or fault: the judgement, and the patterns in an error. Nothing here runs a model."""

@@ -1,0 +1,105 @@
+"""The one audit: run each target on a case, judge it, and look into what is wrong."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from msgspec import Struct
+
+from epaudit.backends import Run, Runner, Target, Workload
+from epaudit.backends.engines import REPLACED, with_cache
+from epaudit.base import ledger, progress, replace
+from epaudit.base.threads import mapped
+from epaudit.explain.copies.converter import examine_copy
+from epaudit.explain.examination import examine_graph
+from epaudit.explain.finding import Check, Gaps, IsNews
+from epaudit.explain.loops.steps import examine_loop
+from epaudit.judge import Case, Judgement, judge
+from epaudit.judge.checks import run_on
+from epaudit.options import Options
+from epaudit.records import Verdict
+
+# How often the first call is made again: for a fault that comes and goes, and for a latency.
+_REPEATS, _FEW_REPEATS = 10, 3
+_LIGHT_MODEL, _LIGHT_VALUES = 16 << 20, 4 << 20  # bytes
+
+
+class Audited(Struct, frozen=True):
+    """What an audit has found. `summary.py` makes its record."""
+
+    case: Case
+    checks: tuple[Check, ...]
+    gaps: Gaps
+
+
+def audit(
+    runner: Runner,
+    case: Case,
+    targets: Sequence[Target],
+    options: Options,
+    is_news: IsNews = lambda each: True,
+) -> Audited:
+    """Nothing that a target does wrong is raised. Faults that are no news are not explained."""
+    ledger.check()  # by now, all that the audit reads has been opened
+    progress.say(f"running {', '.join(target.label for target in targets)}")
+    done: dict[str, Check] = {}
+    for wave in waves(targets):
+        checked = partial(_checked, runner, case, options.latency)
+        width = runner.abreast(case.tested)
+        done |= {each.target.label: each for each in mapped(checked, wave, width)}
+    checks = [done[target.label] for target in targets]
+    for run in case.given:
+        checks.append(Check(run.target, judge(runner, case, run, partial=True), is_given=True))
+    examine = examine_loop if case.script else examine_copy if case.copy else examine_graph
+    checks, gaps = examine(runner, case, checks, options, is_news)
+    return Audited(case, tuple(checks), gaps)
+
+
+def waves(targets: Sequence[Target]) -> list[list[Target]]:
+    """The slowest to build go first. A warm cache is only there once its cold build has ended."""
+    ordered = sorted(targets, key=lambda target: target.traits.is_cpu)
+    return [
+        [each for each in ordered if (each.caching == "warm") is warm] for warm in (False, True)
+    ]
+
+
+def measured(runner: Runner, case: Case, target: Target, alone: bool) -> Run:
+    """The target's run of the workload, with repeats that follow from the model's size."""
+    first = (*case.workload.calls[0].inputs, case.answers.outputs[0])
+    is_light = target.traits.gpu or case.tested.source.size < _LIGHT_MODEL
+    is_light = is_light and sum(file.stat().st_size for file in first) < _LIGHT_VALUES
+    repeats = _REPEATS if is_light else _FEW_REPEATS
+    return run_on(runner, case, target, partial(runner.measure, repeats=repeats, alone=alone))
+
+
+def _checked(runner: Runner, case: Case, alone: bool, asked: Target) -> Check:
+    def tried(target: Target) -> tuple[Judgement, Verdict]:
+        seen = judge(runner, case, _diagnosed(runner, measured(runner, case, target, alone)))
+        return seen, seen.verdict
+
+    with progress.task(asked.label):
+        progress.count("starting", 0, None)
+        if (start := asked.backend.ready(runner, asked.on(case.tested))).failure:
+            found = Check(asked, Judgement(_diagnosed(runner, start)))
+        else:
+            seen, use, notes = with_cache(runner, start.target, case.workload.samples, tried)
+            is_unused = (
+                use and use.kind != "own" and not use.used and REPLACED not in "".join(notes)
+            )
+            if is_unused and seen.verdict.clean:  # so the cache has not been audited
+                why = "the cache was not used: it holds no engine for this model and these options"
+                fix = "give the precision and -O options that the cache was built with"
+                seen = Judgement(seen.run.skipped(why, fix))
+            found = Check(asked, seen, cache=use, notes=notes)
+        progress.end(found.verdict)
+        return found
+
+
+def _diagnosed(runner: Runner, run: Run) -> Run:
+    """If the reference cannot load the model's conversion either, the target is innocent."""
+    target, failure = run.target, run.failure
+    if failure and failure.symptom == "error" and failure.kind != "Skip" and target.converts:
+        converted = replace(target.network.reference, keep=target.keep or ())
+        if problem := runner.run(converted, Workload()).failure:
+            why = f"epaudit cannot convert this model to fp16: {problem.message}"
+            return run.skipped(why, "audit an fp16 .onnx file of your own")
+    return target.backend.diagnosed(runner, run)

@@ -1,0 +1,113 @@
+"""The exit code, and the closing line in plain words."""
+
+from collections.abc import Sequence
+
+from epaudit.base.text import joined
+from epaudit.records import TargetResult, Verdict
+
+
+def names_of(results: Sequence[TargetResult]) -> str:
+    """Their labels, as a list in a sentence."""
+    return joined(result.target for result in results)
+
+
+def conclude(
+    results: Sequence[TargetResult], gpu_idle: bool, warned: bool, doubt: str, right: str
+) -> tuple[int, str]:
+    """`gpu_idle`: no target was named, there is an NVIDIA GPU, and nothing ran on it.
+
+    `doubt` is a sentence on why the reference cannot be trusted. `right` names what gave the
+    right answers.
+    """
+
+    def having(*verdicts: Verdict) -> list[TargetResult]:
+        return [result for result in results if result.verdict in verdicts and not result.accepted]
+
+    faults, unstable = having(Verdict.DIVERGED, Verdict.FAILED), having(Verdict.UNSTABLE)
+    clean, skipped = having(Verdict.IDENTICAL, Verdict.NOISE), having(Verdict.SKIPPED)
+    sentences, accepted = _faults(faults, clean), any(result.accepted for result in results)
+    if unstable:
+        sentences.append(
+            f"Cannot vouch for {names_of(unstable)}: rounding alone moves the outputs too far."
+        )
+    if clean:
+        limited = any(o.basis == "limit" for result in clean for o in result.outputs)
+        how = (
+            "within your limit"
+            if limited
+            else "to within rounding"
+            if having(Verdict.NOISE)
+            else "bit for bit"
+        )
+        sentences.append(
+            f"{names_of(clean)} {'match' if clean[1:] else 'matches'} the {right} {how}."
+        )
+    if changed := [r for r in clean if any(answer.changed for answer in r.answers)]:
+        sentences.append(f"Still, an answer changed on {names_of(changed)}.")
+    if shallow := [result for result in clean if result.nodes_checked == 0]:
+        sentences.append(f"No node of {names_of(shallow)} could be checked.")
+    if extreme := [
+        r for r in (*clean, *unstable) if any(f.inputs == "extreme" for f in r.faults or ())
+    ]:
+        sentences.append(f"Only extreme inputs set {names_of(extreme)} apart from it.")
+    sentences += [*about_known(results), *[doubt] * bool(doubt)]
+    if skipped:
+        sentences.append(f"Not checked: {names_of(skipped)}.")
+    if gpu_idle and not faults:
+        sentences.append("This machine has an NVIDIA GPU, and nothing ran on it.")
+    if faults:
+        return 1, " ".join(["Fault:", *sentences])
+    if not (clean or unstable or accepted):
+        return 3, " ".join(["Inconclusive: nothing was compared.", *sentences])
+    if unstable or gpu_idle or doubt or shallow or any(result.required for result in skipped):
+        return 3, " ".join(["Inconclusive.", *sentences])
+    if warned:
+        sentences.append("Mind the warning.")
+    return 0, " ".join(["No new fault:" if accepted else "No fault:", *sentences])
+
+
+def about_known(results: Sequence[TargetResult]) -> list[str]:
+    """Sentences on the faults that a suite accepts."""
+    words = {
+        "other": "That of {} is not the known fault.",
+        "present": "The fault of {} is known, and accepted.",
+        "gone": "The known fault of {} is gone, so its entry can go too.",
+    }
+    states = {state: [r for r in results if r.known and r.known.state == state] for state in words}
+    return [words[state].format(names_of(some)) for state, some in states.items() if some]
+
+
+def _faults(faults: list[TargetResult], clean: list[TargetResult]) -> list[str]:
+    def is_limit(result: TargetResult) -> bool:
+        return bool(result.worst and result.worst.basis == "limit")
+
+    kinds_of_cause = [result.cause and result.cause.kind for result in faults]
+    if kinds_of_cause == ["outside"] and clean:
+        return [
+            "the providers agree, and the outputs that you gave do not. Look outside ONNX Runtime: "
+            "at how your application hands over its tensors, or at the engine that made them."
+        ]
+    kinds: dict[str, list[TargetResult]] = {}
+    for result in faults:
+        if result.verdict is Verdict.FAILED:
+            words = "failed on a case that the reference runs"
+        elif result.cause and result.cause.kind == "converter":
+            words = "differed from the original, and it is the copy that is wrong"
+        elif result.cause and result.cause.kind == "export":
+            words = "ran an export that is wrong on any provider"
+        elif result.cause and result.cause.kind == "reference":
+            words = "differed from the reference, and it is the reference that is wrong"
+        elif result.cause and result.cause.kind == "shared":
+            words = "agreed with the reference, and both are wrong"
+        elif any(node.wrong for node in result.node_errors) and not any(
+            o.verdict.fault for o in result.outputs
+        ):
+            words = "computed a node wrongly, which rounding hides in the outputs"
+        else:
+            words = (
+                "exceeded your limit"
+                if is_limit(result)
+                else "differed by more than rounding explains"
+            )
+        kinds.setdefault(words, []).append(result)
+    return [f"{names_of(some)} {words}." for words, some in kinds.items()]

@@ -1,0 +1,102 @@
+"""Changes a candidate, one remedy at a time, until it meets its goal."""
+
+import time
+from contextlib import suppress
+
+from epaudit.backends import OutOfTime, Run, RunFailed, Runner, Workload
+from epaudit.base import progress, replace
+from epaudit.base.text import some_of
+from epaudit.explain.copies.converter import copy_run
+from epaudit.explain.finding import Check, Finding
+from epaudit.explain.investigation import investigate
+from epaudit.explain.nodes import check_nodes
+from epaudit.judge import Judgement, check
+from epaudit.model import graph
+from epaudit.options import Options
+from epaudit.workflows.repair.candidate import Candidate, Goal
+from epaudit.workflows.repair.precision import Step, in_fp32, kept, restored
+from epaudit.workflows.repair.workarounds import worked_around
+
+_MOST_STEPS = 12
+
+
+class Search:
+    """Its budget is for all its repairs together."""
+
+    def __init__(self, runner: Runner, options: Options) -> None:
+        self.runner, self.deep = runner, options.deep
+        self._deadline = time.monotonic() + options.budget
+        self._stuck: Finding | None = None  # the fault for which there is no remedy
+
+    def repaired(
+        self, goal: Goal, candidate: Candidate, seen: Judgement | None
+    ) -> tuple[Candidate, list[str]]:
+        """The last candidate, and what is still wrong with it. `seen` is its run, if known."""
+        seen, left = seen or goal.check(candidate), ["the search for remedies ends here"]
+        try:
+            with self.runner.within(self._deadline - time.monotonic()):
+                for _ in range(_MOST_STEPS):
+                    if not goal.is_met(seen):
+                        step = self._step(goal, candidate, seen)
+                    elif hidden := self._hidden_fault(goal, candidate):
+                        step = self._around(goal, candidate, hidden)
+                    else:
+                        return candidate, []
+                    if not step:
+                        left = self._what_is_left(goal)
+                        break
+                    candidate, seen = step
+        except OutOfTime:
+            left = ["the search ran out of time; raise --budget"]
+        return candidate, [*goal.shortfall(seen), *left]
+
+    def _step(self, goal: Goal, candidate: Candidate, seen: Judgement) -> Step | None:
+        progress.say(f"repairing: {goal.shortfall(seen)[0]}")
+        for remedy in (restored, kept) if goal.missed(seen) else ():
+            with suppress(RunFailed):
+                if step := remedy(goal, candidate, seen):
+                    return step
+        return self._around(goal, candidate, self._provider_fault(goal, candidate))
+
+    def _around(self, goal: Goal, candidate: Candidate, fault: Finding | None) -> Step | None:
+        self._stuck = fault
+        if fault is None or fault.ruling.side == "reference":
+            return None
+        better = worked_around(self.runner, candidate, fault)
+        return (better, goal.check(better)) if better else None
+
+    def _provider_fault(self, goal: Goal, candidate: Candidate) -> Finding | None:
+        """One that fp32 has too comes first, since no node kept in fp32 cures that."""
+        runner, case, given = self.runner, goal.of(candidate), candidate.target
+        if case.copy is not case.model:
+            if (answers := copy_run(runner, case)).failure:
+                return None
+            case = case.of_the_copy(answers)
+        case = replace(case, copy=None)
+        if case.model.is_small and case.workload.concurrency == 1:  # a race shows in repeats
+            case = case.on([*case.workload.calls, *case.workload.calls[:1] * 20])
+        for target in [in_fp32(given), given][in_fp32(given) == given :]:
+            if (seen := check(runner, case, target)).verdict.fault:
+                return investigate(runner, Finding(case, seen))
+        return None
+
+    def _hidden_fault(self, goal: Goal, candidate: Candidate) -> Finding | None:
+        """With --deep, a node that the target has wrong though the outputs are clean."""
+        runner, target = self.runner, candidate.target
+        if not self.deep or (answers := copy_run(runner, case := goal.of(candidate))).failure:
+            return None
+        case, clean = case.of_the_copy(answers), Check(target, Judgement(Run(target, Workload())))
+        wrong = check_nodes(runner, case, clean, case.samples[:1]).findings
+        faults = (investigate(runner, each) for each in wrong)
+        return next((fault for fault in faults if fault.ruling.side != "reference"), None)
+
+    def _what_is_left(self, goal: Goal) -> list[str]:
+        """Nothing will be written, so a node that a remedy has added is not named."""
+        if not (fault := self._stuck):
+            return ["no remedy brings it nearer"]
+        where = ""
+        if fault.culprit:
+            own = set(map(graph.label, graph.all_nodes(goal.case.tested.graph.graph)))
+            nodes = [name for name in fault.culprit.nodes if name in own]
+            where = f" in {some_of(nodes, 5)}" if nodes else ""
+        return [f"no remedy cures the fault{where}", fault.cure.summary if fault.cure else ""]

@@ -1,0 +1,160 @@
+"""Turns one target's check into its record."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from epaudit.backends import Run, Runner
+from epaudit.base import replace
+from epaudit.base.privacy import without_identity
+from epaudit.explain.finding import Check, Finding
+from epaudit.judge import Case, Judgement, margins
+from epaudit.judge.checks import envelope_of
+from epaudit.judge.description import described
+from epaudit.model import graph
+from epaudit.options import Options
+from epaudit.records import Cause, Fault, Remedy, SampleResult, TargetResult, Verdict
+from epaudit.workflows.commands import command_for
+from epaudit.workflows.external import EXTERNAL
+
+
+def result_of(runner: Runner, case: Case, each: Check, options: Options) -> TargetResult:
+    """Its outputs are those of the case's own workload."""
+    seen, run, verdict = each.judgement, each.judgement.run, each.verdict
+    target, failure, found = run.target, run.failure, each.faults(case)
+    faults = tuple(_fault(runner, case, each, finding, options) for finding in found)
+    # What makes it a fault, where its own workload is clean.
+    hidden = found[0] if verdict.fault and not seen.verdict.fault else None
+    outputs = () if verdict is Verdict.SKIPPED else described(case.answers, seen, options.pictures)
+    is_slow = failure and failure.symptom == "hang"
+    stopped = (note for finding in found for note in finding.notes)
+    return TargetResult(
+        target=each.target.label,
+        verdict=verdict,
+        reason=_hidden_reason(case, hidden) if hidden else case.reason(seen),
+        outputs=tuple(replace(output, sample=_sample(case, output.sample)) for output in outputs),
+        provider="" if each.target.label == EXTERNAL else target.provider,
+        precision=target.precision,
+        required=each.target.required,
+        symptom=(hidden.smallest.judgement if hidden else seen).symptom,
+        sample=_sample(case, seen.sample),
+        fix="raise --timeout, if it is only slow" if is_slow else failure.fix if failure else "",
+        log=failure.log if failure else "",
+        options=dict(run.options),
+        variables=target.backend.variables(target),
+        session=dict(target.session),
+        binding=target.binding,
+        concurrency=run.workload.concurrency,
+        runtime=run.runtime,
+        placement=run.placement,
+        cost=run.cost,
+        repeatable=run.repeatable,
+        cache=each.cache,
+        samples=tuple(
+            SampleResult(label=case.labels[n], verdict=score.verdict, relative_error=score.error)
+            for n, score in seen.by_sample.items()
+            if case.labels[1:] and n < len(case.labels)
+        ),
+        notes=tuple(dict.fromkeys([*_notes(runner, case, seen), *each.notes, *stopped])),
+        cause=faults[0].cause if faults else each.cause,
+        culprit=faults[0].culprit if faults else None,
+        faults=faults,
+        nodes_checked=each.nodes_checked,
+        node_errors=each.node_errors,
+        builds=runner.builds[each.target.label],
+    )
+
+
+def _fault(runner: Runner, case: Case, each: Check, found: Finding, options: Options) -> Fault:
+    first, cure, clean, shown = found.first, found.cure, found.remedy, found.judgement
+    variation = shown.variation * (len(found.case.workload.samples) == 1 and not found.provoked_by)
+    affected = {sample for sample, score in first.by_sample.items() if not score.verdict.clean}
+    cause = cure and Cause(
+        kind=cure.kind,
+        summary=cure.summary,
+        fix=clean.target.backend.advice(runner, first.run, clean) if clean else "",
+        tensor=cure.tensor,
+        onset=case.onset(affected | {first.sample}),
+        experiments=found.experiments,
+    )
+    culprit = found.culprit and replace(
+        found.culprit,
+        optimizers=cure.optimizers if cure else (),
+        wrong_side=found.ruling.side,
+        arbiter=found.ruling.words,
+    )
+    is_ours = case.generated or shown.variation or found.provoked_by
+    return Fault(
+        inputs="extreme" if found.source == "extreme" else "ordinary" if is_ours else "given",
+        trigger=", in ".join(filter(None, (variation, found.trigger))),
+        nearby=found.nearby,
+        command=command_for(runner, found, case.tested.source.path, each, options),
+        cause=cause or (each.cause if each.is_given else None),
+        culprit=culprit,
+        remedy=_remedy(clean) if clean else None,
+        sample=_sample(case, found.smallest.judgement.sample),
+        blame=_blame(found) if case.copy else "",
+    )
+
+
+def _remedy(clean: Run) -> Remedy:
+    target = clean.target
+    return Remedy(
+        target=without_identity(target.spec),
+        session={key: without_identity(value) for key, value in target.session.items()},
+        options={key: without_identity(value) for key, value in target.options.items()},
+        binding=target.binding,
+        concurrency=clean.workload.concurrency,
+        keep=target.keep,
+        widened=target.widened,
+        shapes=dict(target.shapes),
+    )
+
+
+def _blame(found: Finding) -> Literal["", "converter", "provider"]:
+    if found.kind in ("converter", "quantisation", "range") or (
+        found.culprit and found.culprit.costs
+    ):
+        return "converter"
+    is_open = found.smallest.case.copy or found.kind in ("reference", "shared", "export")
+    return "" if is_open else "provider"
+
+
+def _sample(case: Case, number: int) -> int:
+    """A variation is one of the first."""
+    return number if number < len(case.labels) else 0
+
+
+def _hidden_reason(case: Case, found: Finding) -> str:
+    words, worst = case.reason(found.first), found.first.worst
+    if found.kind == "export":
+        return f"against the whole sequence, {words}"
+    if found.kind == "shared":
+        return f"it agrees with the reference, and both are wrong. {words}"
+    if found.kind == "converter" and found.cut and found.cut.judgement is found.first:
+        return "a part of the copy is wrong, which rounding hides in the outputs"
+    if found.source == "nodes" and worst:
+        wrong = f"{graph.label(found.nodes[-1])} is wrong on its own inputs: {worst.reason}"
+        return f"{wrong}. In the outputs, rounding hides that"
+    return words
+
+
+def _notes(runner: Runner, case: Case, seen: Judgement) -> Iterator[str]:
+    run, target = seen.run, seen.run.target
+    if any(output.basis == "fallback" for output in seen.outputs):
+        problem = envelope_of(runner, case).problem
+        problem = problem or "the rounded runs changed its shape, or did not repeat"
+        yield (
+            f"no envelope could be built ({problem}), so a fixed tolerance for "
+            f"{target.rounding} was used"
+        )
+    if run.runtime and run.outputs:
+        errors = [output.relative_error for output in seen.outputs if "float" in output.dtype]
+        is_exact = errors and all(e is not None and e < margins.FP32_ERROR for e in errors)
+        if run.repeatable is False:
+            other = "the same inputs gave other bits; the worst run is judged"
+            yield f"it does not repeat itself: {other}"
+        if target.converts and target.traits.is_cpu:
+            yield "the CPU provider computes most fp16 operators in fp32, so a GPU can be worse"
+        if target.precision == "fp16" and not target.converts and is_exact:
+            yield "it is as exact as fp32, so the provider may not have used fp16 on these nodes"
+    yield from run.notes if run.outputs else ()

@@ -1,0 +1,147 @@
+"""Captures a program, or a block of this one, and then audits each of its sessions."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from epaudit.backends import Runner
+from epaudit.backends.planning import parse_target, target_named
+from epaudit.backends.worker.capture.imports import Capture, with_capture
+from epaudit.base import EpauditError, progress, replace
+from epaudit.base.privacy import redact
+from epaudit.base.text import BY_URGENCY, tally
+from epaudit.options import Options
+from epaudit.programs.captured import CapturedSession, noted, read_sessions
+from epaudit.programs.child import run_program, status_text
+from epaudit.records import Audit, ProgramAudit
+from epaudit.workflows.delivery import delivered, redacted
+from epaudit.workflows.kept import PRIVATE, copy_model, free_stem, keep_calls, prepare_folder
+from epaudit.workflows.session import audit_session
+from epaudit.workflows.upgrade.baseline import SUFFIX
+from epaudit.workflows.upgrade.record import has_run, save_baseline
+
+
+class Program:
+    """One capture, in the runner's temporary folder. The options are checked before it begins."""
+
+    def __init__(self, runner: Runner, options: Options) -> None:
+        self.runner, self.options = runner, options
+        for spec in (*options.targets, options.reference or "cpu"):
+            target_named(parse_target(spec).provider, {})
+        self.folders = [folder for folder in (options.output, options.keep) if folder]
+        for folder in self.folders:
+            prepare_folder(folder)
+        (folder := runner.store.new_path(".capture")).mkdir()
+        self.folder = folder
+        self.setting = f"{options.max_calls},{int(options.max_megabytes * 1e6)},{folder}"
+        self.status: int | None = None
+        self.stopped = False
+
+    def run(self, command: Sequence[str]) -> None:
+        """Run a command to its end."""
+        self.status, self.stopped = run_program(command, with_capture(os.environ, self.setting))
+
+    @contextmanager
+    def here(self) -> Iterator[None]:
+        """Capture this process, and those that it starts."""
+        inside = with_capture(os.environ, self.setting)
+        before = {n: os.environ.get(n) for n, value in inside.items() if os.environ.get(n) != value}
+        os.environ.update(inside)
+        (capture := Capture(self.setting)).start()
+        try:
+            yield
+        finally:
+            capture.stop()
+            for name, value in before.items():
+                os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+    def audit(self) -> ProgramAudit:
+        """A session that cannot be audited does not stop the rest."""
+        sessions, audits, errors = read_sessions(self.folder), list[Audit](), dict[str, str]()
+        for number, session in enumerate(sessions, 1):
+            progress.say(f"session {number} of {len(sessions)}: {session.name}")
+            try:
+                audits.append(self._audited(session, is_first=not any(a.bundle for a in audits)))
+            except EpauditError as error:
+                name, reason = f"session {number} ({session.name})", redact(str(error))
+                anonymous = f"session {number}", "it is unusable; the reason is withheld"
+                errors.update([anonymous if self.options.anonymize else (name, reason)])
+        codes = Counter([*(audit.exit_code for audit in audits), *[2] * len(errors)])
+        doubts = list(self._doubts(sessions))
+        code = next((code for code in BY_URGENCY if codes[code]), 0) or 3 * bool(doubts)
+        counts = [f"{tally(codes, 'session')}."] * bool(sessions)
+        return ProgramAudit(
+            audits=tuple(audits),
+            errors=errors,
+            status=self.status,
+            exit_code=code,
+            conclusion=" ".join([*counts, *doubts, *self._left_out()]),
+        )
+
+    def _audited(self, session: CapturedSession, is_first: bool) -> Audit:
+        runner = self.runner
+        runner.builds.clear()
+        audited, audit, options = audit_session(runner, session, self.status, self.options)
+        audit, model = (
+            redacted(runner, audited, self._with_status(audit)),
+            audited.case.model.source,
+        )
+        stem, lasts = (
+            free_stem(session.name, self.folders),
+            not model.path.is_relative_to(runner.store.folder),
+        )
+        if options.output and has_run(audited):
+            copy = None if lasts else copy_model(model, options.output / stem)
+            save_baseline(
+                runner, path := options.output / f"{stem}{SUFFIX}", audited, audit, options, copy
+            )
+            path.chmod(PRIVATE)
+        if options.keep:
+            keep_calls(options.keep, stem, session, None if lasts else model)
+        is_bundled = is_first and any(result.verdict.needs_explaining for result in audit.results)
+        return delivered(
+            runner, audited, audit, options if is_bundled else replace(options, bundle=None)
+        )
+
+    def _with_status(self, audit: Audit) -> Audit:
+        assert audit.application
+        audit = replace(audit, application=replace(audit.application, status=self.status))
+        if not self.status or self.stopped:
+            return audit
+        words = f"{audit.conclusion} The program {status_text(self.status)}."
+        words = words.replace("No fault:", "Inconclusive.")
+        return replace(audit, exit_code=audit.exit_code or 3, conclusion=words)
+
+    def _doubts(self, sessions: Sequence[CapturedSession]) -> Iterator[str]:
+        """What keeps the whole from being a pass."""
+        if has_failed := self.status and not self.stopped:
+            yield f"The program {status_text(self.status or 0)}."
+        if problems := noted(self.folder, "problems"):
+            yield f"The capture missed something: {redact(problems[0])}."
+        if others := len(noted(self.folder, "others")):
+            yield f"{others:,} further sessions were not captured."
+        if sessions and not any(session.total for session in sessions):
+            yield "No session was called."
+        if not sessions:
+            why = self._why_none(bool(has_failed))
+            yield f"No session was opened, so nothing was checked: {why}."
+
+    def _why_none(self, has_failed: bool) -> str:
+        if not noted(self.folder, "python"):
+            return (
+                "no Python took up the capture. That is so for other languages, for python -I, -E "
+                "and -S, for frozen programs, in a container, and where PYTHONPATH is set anew"
+            )
+        if has_failed:
+            return "it failed before that"
+        if not noted(self.folder, "onnxruntime"):
+            return (
+                "it never imported onnxruntime. onnxruntime-genai and TensorRT's own API run "
+                "models without it"
+            )
+        return "it imported onnxruntime, and ended before it loaded a model"
+
+    def _left_out(self) -> Iterator[str]:
+        if twins := len(noted(self.folder, "twins")):
+            yield f"{twins:,} more of the same models and settings were left out."

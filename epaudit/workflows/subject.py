@@ -1,0 +1,167 @@
+"""What is audited, before there is a case: a model or an export, its original, and the targets."""
+
+import itertools
+from pathlib import Path
+from typing import cast
+
+from msgspec import Struct
+
+from epaudit.backends import Network, Run, Runner, Target, Workload
+from epaudit.backends.planning import plan_network, plan_targets
+from epaudit.base import EpauditError, replace
+from epaudit.generation.downloads import fetched
+from epaudit.generation.export import Export, open_model
+from epaudit.generation.greedy import generated
+from epaudit.generation.loop import Loop
+from epaudit.generation.prompts import plan_prompts, with_another
+from epaudit.generation.script import Script, Writer
+from epaudit.generation.vocabulary import Vocabulary
+from epaudit.generation.wiring import Wiring
+from epaudit.judge import Case
+from epaudit.judge.limits import Limits
+from epaudit.judge.samples import sample_case
+from epaudit.model.adapting import adapted, check_signatures, narrowed_to
+from epaudit.model.load import Model
+from epaudit.options import Options, spellings
+from epaudit.workflows.audit import Audited, audit, waves
+from epaudit.workflows.external import external_runs
+
+_FOR_ONE_GRAPH = (
+    *("shapes", "dims", "ranges", "samples", "variation", "save_inputs", "outputs"),
+    *("concurrency", "engine_cache"),
+)
+
+
+class Subject(Struct, frozen=True):
+    """`model` gives the right answers, and the targets run it, or else its `copy`."""
+
+    model: Network
+    copy: Network | None
+    targets: tuple[Target, ...]
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def tested(self) -> Network:
+        return self.copy or self.model
+
+
+def compared(runner: Runner, model: Model, options: Options) -> Audited:
+    """The audit of `compare`, on given and generated samples."""
+    subject = plan_subject(runner, model, open_original(model, options.against), options)
+    return audit(runner, sampled(runner, subject, options), subject.targets, options)
+
+
+def open_original(model: Model, against: Path | None) -> Model | None:
+    """It is laid out as its copy is."""
+    if not against:
+        return None
+    is_export = isinstance(model, Export)
+    is_split = isinstance(model, Export) and "first" in model.parts
+    original = open_model(fetched(against, is_export), is_export, is_split)
+    if isinstance(original, Export) and not is_export:
+        raise EpauditError(
+            f"{original.path} is a folder and {model.path.name} one graph; give two of a kind"
+        )
+    return original
+
+
+def plan_subject(runner: Runner, model: Model, original: Model | None, options: Options) -> Subject:
+    """The first targets begin to build, since the case will take the reference a while."""
+    if isinstance(model, Export):
+        _check_loop(model, original, options)
+    right, copy, warnings = _networks(runner, model, original, options)
+    targets = plan_targets(runner, copy or right, options)
+    if isinstance(model, Export):  # on NVIDIA's providers, IO binding keeps the cache on the device
+        if any(target.traits.replays for target in targets):
+            raise EpauditError("a CUDA graph needs a cache of fixed size; leave the option out")
+        targets = [replace(t, binding=t.binding or t.traits.gpu == "nvidia") for t in targets]
+    for target in {(each.backend, each.environment): each for each in targets}.values():
+        warnings += target.backend.vetted(runner, target)
+    for target in waves(targets)[0][: runner.abreast(right)]:
+        runner.build_ahead(target)
+    return Subject(right, copy, tuple(targets), tuple(dict.fromkeys(warnings)))
+
+
+def sampled(runner: Runner, subject: Subject, options: Options, one_more: bool = False) -> Case:
+    """Its samples with the reference's answers. For an export, the reference generates, from the
+    prompts and perhaps `one_more`, and every target is fed its tokens.
+    """
+    if not isinstance(subject.model.source, Export):
+        is_tied = any(target.is_tied for target in subject.targets)
+        case = completed(subject, sample_case(runner, subject.model, options, is_tied))
+        return replace(case, given=external_runs(runner, case, options))
+    writer = writer_of(runner, subject)
+    prompts = plan_prompts(writer.wiring, writer.vocabulary, options)
+    loop = Loop(runner, subject.model, writer.wiring)
+    script, answers = generated(loop, writer, with_another(prompts) if one_more else prompts)
+    return scripted(subject, script, answers, options)
+
+
+def writer_of(runner: Runner, subject: Subject) -> Writer:
+    """For an export. A copy that pads on the other side than its original gets no batch."""
+    wiring, own = (Wiring(cast(Export, each.source)) for each in (subject.model, subject.tested))
+    pads = wiring.pads * (not subject.copy or (own.pads == wiring.pads and own.takes_batches))
+    return Writer(runner.store, wiring, Vocabulary(wiring.export), pads)
+
+
+def scripted(subject: Subject, script: Script, answers: Run, options: Options) -> Case:
+    """The case of a generation. `answers` has the logits for each of the script's calls."""
+    (limits := Limits(options.atol, options.rtol, logits=True)).check([script.wiring.logits])
+    case = Case(subject.model, Workload(script.calls), answers, limits, script=script)
+    case = replace(case, labels=script.labels, generated=script.prompts.built_in)
+    return completed(subject, replace(case, warnings=script.prompts.warnings))
+
+
+def completed(subject: Subject, case: Case) -> Case:
+    """The reference's case, for the graph that is tested."""
+    is_bound = any(target.binding for target in subject.targets)
+    for slot in (*case.answers.takes, *case.answers.gives) if is_bound else ():
+        if not slot.is_bindable:
+            what = slot.dtype if slot.kind == "tensor" else f"a {slot.kind}"
+            raise EpauditError(
+                f"{slot.name!r} is {what}, which cannot be bound to a buffer; leave out "
+                "--binding and CUDA graphs"
+            )
+    case = replace(case, warnings=(*case.warnings, *subject.warnings))
+    return case.with_copy(subject.copy) if subject.copy else case
+
+
+def _networks(
+    runner: Runner, model: Model, original: Model | None, options: Options
+) -> tuple[Network, Network | None, list[str]]:
+    """A copy takes the names and types of its original."""
+    if isinstance(model, Export):
+        theirs = original.parts if isinstance(original, Export) else {}
+        parts = {
+            n: _networks(runner, part, theirs.get(n), options) for n, part in model.parts.items()
+        }
+        rights, copies, warnings = zip(*parts.values(), strict=True)
+        right = _chained(original or model, dict(zip(parts, rights, strict=True)))
+        copy = _chained(model, dict(zip(parts, copies, strict=True))) if original else None
+        return right, copy, [*itertools.chain(*warnings)]
+    tested = plan_network(runner, model, options)
+    if not original:
+        return tested, None, []
+    unchecked = list(check_signatures(model, original))
+    right = plan_network(runner, original, options)
+    right = right.of(narrowed_to(right.graph, tested.graph))
+    return right, tested.of(adapted(tested.graph, right.graph)), unchecked
+
+
+def _chained(export: Model, parts: dict[str, Network]) -> Network:
+    decoder = parts.pop("decoder")
+    return Network(export, decoder.proto, decoder.answerer, before=parts)
+
+
+def _check_loop(model: Export, original: Model | None, options: Options) -> None:
+    for name in (
+        each for each in _FOR_ONE_GRAPH if getattr(options, each) not in (1, None, (), {})
+    ):
+        flag = spellings(Options, "compare")[name].flag.split()[0]
+        raise EpauditError(
+            f"{flag} is for one graph, and {model.path.name} is run as a loop; leave it out, or "
+            "give one of the .onnx files"
+        )
+    if isinstance(original, Export) and original.parts.keys() != model.parts.keys():
+        ours, theirs = (", ".join(each.info.graphs) for each in (model, original))
+        raise EpauditError(f"the copy has {ours}, and the original {theirs}; export both alike")

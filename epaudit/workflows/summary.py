@@ -1,0 +1,158 @@
+"""Makes the record of an audit: a result for each target, and what holds for them all."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from datetime import UTC, datetime
+from functools import partial
+
+from epaudit.backends import Runner
+from epaudit.backends.survey import fingerprint_of
+from epaudit.base import replace
+from epaudit.base.text import listed
+from epaudit.base.threads import mapped
+from epaudit.explain.finding import Check
+from epaudit.judge import Case
+from epaudit.judge.answers.tokens import generation_of
+from epaudit.judge.branches import branches_taken, untaken
+from epaudit.judge.checks import threads_for, varying_outputs
+from epaudit.model.halving import holds_narrow_floats
+from epaudit.model.load import Model
+from epaudit.model.randomness import random_nodes
+from epaudit.options import Options
+from epaudit.records import SCHEMA, Audit, Coverage, Fingerprint, Runtime, TargetResult, Verdict
+from epaudit.workflows.audit import Audited, measured
+from epaudit.workflows.conclusion import conclude
+from epaudit.workflows.known import unused, with_known
+from epaudit.workflows.meanings import distances, metrics_of, with_answers
+from epaudit.workflows.prompts import with_generation, with_prompts
+from epaudit.workflows.results import result_of
+
+Amend = Callable[[Check, TargetResult], TargetResult]
+
+
+def summarised(
+    runner: Runner, audited: Audited, options: Options, amend: Amend = lambda each, result: result
+) -> Audit:
+    """Before it is redacted. `amend` has the last word on each result."""
+    case, checks, gaps = audited.case, audited.checks, audited.gaps
+    reference, model = case.answers.target, case.tested.source
+    threads = 1 if options.metric or case.copy else threads_for(runner, case)
+    own = mapped(partial(_result, runner, case, options), checks, threads)
+    results = [
+        with_known(amend(*pair), options.known or ()) for pair in zip(checks, own, strict=True)
+    ]
+    # A user's cache is for one precision. Once one target has used it, it has been checked.
+    if any(r.cache and r.cache.kind == "user" and r.cache.used for r in results):
+        spare = (r.cache and r.verdict is Verdict.SKIPPED for r in results)
+        results = [
+            replace(r, required=False) if s else r for r, s in zip(results, spare, strict=True)
+        ]
+    varying = tuple(sorted(varying_outputs(runner, case)))
+    warnings = (*case.warnings, *_about_the_reference(case, varying), *gaps.doubts, *gaps.warnings)
+    warnings += tuple(unused(options.known or (), results))
+    doubt = f"The {'copy' if case.copy else 'reference'} is in doubt." * bool(gaps.doubts)
+    doubt = "The reference does not repeat itself." if varying else doubt
+    runtime = runner.runtime(reference)
+    release = f"{runtime.package} {runtime.version}"
+    machine = _machine(runner, checks, runtime)
+    on_gpu = any(each.target.traits.gpu and each.verdict is not Verdict.SKIPPED for each in checks)
+    gpu_idle = bool(machine.gpus) and not (options.targets or on_gpu)
+    right = "original" if case.copy else "reference"
+    code, words = conclude(results, gpu_idle, bool(warnings), doubt, right)
+    audit = Audit(
+        schema=SCHEMA,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        model=model.info,
+        original=case.model.source.info if case.copy else None,
+        reference=f"{reference.traits.name} without graph optimisation, {release}",
+        reference_runtime=case.answers.runtime or runtime,
+        fingerprint=machine,
+        inputs=case.inputs,
+        samples=len(case.samples),
+        results=tuple(results),
+        exit_code=code,
+        conclusion=words,
+        command=options.command,
+        notes=tuple(_model_notes(model, reference.traits.is_cpu)),
+        warnings=warnings,
+        coverage=_coverage(runner, audited, options),
+        reference_varies=varying,
+        distances=distances(runner, case, checks),
+    )
+    return with_prompts(audit, case.script) if case.script else audit
+
+
+def _result(runner: Runner, case: Case, options: Options, each: Check) -> TargetResult:
+    """A copy's has the original's cost beside its own."""
+    seen, ran = each.judgement, each.judgement.run
+    result = result_of(runner, case, each, options)
+    if case.script:
+        generation = generation_of(runner, case, case.script, seen)
+        result = with_generation(result, case.script, each, each.faults(case), generation)
+    else:
+        result = with_answers(result, case, seen)
+    if options.metric:
+        result = replace(result, metrics=metrics_of(case, seen, options.metric))
+    if case.copy and ran.cost and each.target.caching not in ("user", "warm"):
+        original = replace(case, copy=None).on(ran.workload.timed, ran.workload.concurrency)
+        same = replace(ran.target.uncached, label="")
+        result = replace(result, original_cost=measured(runner, original, same, alone=True).cost)
+    return result
+
+
+def _coverage(runner: Runner, audited: Audited, options: Options) -> Coverage:
+    """A variation counts once a target has answered it, or has failed on it."""
+    case, gaps = audited.case, audited.gaps
+    runs = (each.judgement.run for each in audited.checks if each.judgement.run.outputs)
+    made = {call for run in runs for call in run.workload.calls[: len(run.outputs) + 1]}
+    added = (call.variation for call in case.workload.samples if call in made)
+    covered = tuple(filter(None, dict.fromkeys([*added, *gaps.covered])))
+    missed = [] if case.script else list(_missed(runner, case, covered))
+    missed += [*gaps.missed, *["what --deep adds"] * (not options.deep)]
+    return Coverage(variations=covered, not_checked=tuple(missed))
+
+
+def _missed(runner: Runner, case: Case, covered: Collection[str]) -> Iterator[str]:
+    taken = branches_taken(runner, case.model, case.workload.samples)
+    yield from (by_values := untaken(case.model, taken))
+    if more := len(untaken(case.model, taken, by_shapes=True)) - len(by_values):
+        yield f"{more} branch{'es' * (more > 1)} that other shapes would take"
+    if case.generated:
+        yield "real inputs"
+    if case.varier and case.varier.variations.knobs:
+        wanted = (choices[0].name for choices in case.varier.variations.ordinary())
+        yield from (name for name in dict.fromkeys(wanted) if name not in covered)
+    elif not covered:
+        yield "other values and sizes"
+    elif any(slot.dynamic for slot in case.answers.takes):
+        yield "other sizes"
+
+
+def _about_the_reference(case: Case, varying: Sequence[str]) -> Iterator[str]:
+    if varying:
+        yield (
+            f"the reference gave other values of {listed(varying)} for the same inputs: a race or "
+            "stale memory in its kernels. None of that was taken for rounding"
+        )
+    for name, verb in case.varier.left_out.items() if case.varier else ():
+        yield f"the reference {verb} on {name}, which was left out"
+
+
+def _machine(runner: Runner, checks: Sequence[Check], reference: Runtime) -> Fingerprint:
+    """With the runtime of the default environment, and all the libraries that were loaded there."""
+    runtimes = (each.judgement.run.runtime for each in checks if "@" not in each.target.label)
+    beside = list(filter(None, runtimes))
+    libraries = {name: version for each in beside for name, version in each.libraries.items()}
+    return fingerprint_of(runner, replace(beside[0] if beside else reference, libraries=libraries))
+
+
+def _model_notes(model: Model, on_cpu: bool) -> Iterator[str]:
+    if model.proto and (kinds := sorted({node.op_type for node in random_nodes(model.proto)})):
+        yield (
+            f"{', '.join(kinds)} read fixed, seeded values, so the providers' own random kernels "
+            "were not checked"
+        )
+    if model.proto and on_cpu and holds_narrow_floats(model.proto):
+        yield (
+            "the model holds 16-bit floats, which the CPU provider computes in fp32: it hides "
+            "overflow"
+        )

@@ -1,0 +1,123 @@
+"""compare --against: is a converted copy still the same model, and who is to blame?"""
+
+import subprocess
+import sys
+import zipfile
+
+import graphs
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import epaudit
+
+COPIES = graphs.DATA / "copies"
+
+
+def against(copy, original, target="cpu", **keywords):
+    return epaudit.compare(copy, against=original, targets=target, **keywords)
+
+
+def real(name, inputs="inputs.npz"):
+    case = COPIES / name
+    audit = against(case / "copy.onnx", case / "model.onnx", inputs=inputs and case / inputs)
+    (result,) = audit.results
+    return result
+
+
+def renamed(model):
+    """With no name of the original's left, as some converters leave it."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    for number, node in enumerate(model.graph.node):
+        node.name = f"n{number}"
+        node.input[:] = [name if name in weights else f"{name}_" for name in node.input]
+        node.output[:] = [f"{name}_" for name in node.output]
+    for value in (*model.graph.input, *model.graph.output):
+        value.name += "_"
+    return model
+
+
+def scaled(model, name, factor):
+    weight = next(tensor for tensor in model.graph.initializer if tensor.name == name)
+    weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight) * factor, name))
+    return model
+
+
+def test_a_wrong_rewrite_is_named_in_both_graphs():
+    result = real("slim-slice-chain")
+    assert (result.verdict, result.faults[0].blame) == ("diverged", "converter")
+    assert "Slice" in {node.op for node in result.culprit.graph}
+    assert result.culprit.original
+
+
+def test_a_fusion_that_assumes_right_padding_is_found_unaided():
+    result = real("bert-fused-left-pad", None)
+    assert result.verdict == "diverged"
+    assert "left padding" in result.faults[0].trigger
+    assert {"Attention", "EmbedLayerNormalization"} & {node.op for node in result.culprit.graph}
+
+
+def test_quantisation_is_rounding_until_it_costs_too_much():
+    assert real("int8-dynamic-padding", "unpadded.npz").verdict == "noise"
+    result = real("int8-dynamic-padding")
+    assert (result.verdict, result.cause.kind) == ("unstable", "quantisation")
+    errors = [layer.error for layer in result.culprit.costs]
+    assert errors == sorted(errors, reverse=True)
+    assert "DynamicQuantizeLinear" in {node.op for node in result.culprit.graph}
+
+
+def test_small_columns_that_a_shared_scale_wipes_out_are_no_pass():
+    result = real("int8-scores-zero")
+    assert not result.verdict.clean
+    assert "QuantizeLinear" in {node.op for node in result.culprit.graph}
+
+
+def test_a_healthy_fp16_copy_is_noise_with_its_size_and_latency(layers, tmp_path):
+    epaudit.convert_to_fp16(layers, copy := tmp_path / "half.onnx")
+    audit = against(copy, layers, deep=True, deep_budget=10, metric=lambda *_: {"one": 1})
+    (result,) = audit.results
+    assert (result.verdict, audit.exit_code, result.metrics) == ("noise", 0, {"one": 1})
+    assert audit.original.size == layers.stat().st_size
+    assert result.original_cost.latency_ms > 0
+
+
+def test_a_changed_weight_is_found_by_values_and_its_bundle_shows_it(layers, tmp_path):
+    copy, bundle = renamed(scaled(graphs.layers(), "second", 1.01)), tmp_path / "fault.zip"
+    (result,) = against(copy, layers, bundle=bundle).results
+    assert (result.verdict, result.cause.kind) == ("diverged", "converter")
+    assert (result.culprit.nodes, result.culprit.original) == (("n4",), ("e",))
+    zipfile.ZipFile(bundle).extractall(tmp_path / "bundle")
+    done = subprocess.run([sys.executable, tmp_path / "bundle/reproduce.py"], capture_output=True)
+    assert done.returncode == 1
+
+
+def test_the_provider_is_blamed_for_its_own_fault(layers, standin):
+    env = standin(fault="is wrong", op="Softsign", factor=1.5)
+    (result,) = against(renamed(graphs.layers()), layers, "cuda:fp32", env=env).results
+    assert (result.verdict, result.faults[0].blame) == ("diverged", "provider")
+    assert result.culprit.nodes == ("n3",)
+
+
+def test_inputs_without_a_plain_match_are_refused(layers):
+    other = graphs.model("(float[2] p, float[2] q) => (float[2] y) { y = Add(p, q) }")
+    with pytest.raises(epaudit.EpauditError, match="no plain match"):
+        against(other, layers)
+
+
+def test_a_baseline_holds_a_copy_to_its_original(layers, tmp_path):
+    epaudit.convert_to_fp16(layers, copy := tmp_path / "half.onnx")
+    epaudit.record(copy, baseline := tmp_path / "half.epaudit", against=layers, targets="cpu")
+    assert epaudit.verify(baseline).upgrade.safe
+    onnx.save(
+        scaled(onnx.load(copy), onnx.load(copy).graph.initializer[1].name, np.float16(2)), copy
+    )
+    audit = epaudit.verify(baseline, allow_model_change=True)
+    assert (audit.exit_code, audit.results[0].cause.kind) == (1, "converter")
+
+
+def test_verify_explains_a_changed_model_beside_the_recorded_one(layers, tmp_path):
+    epaudit.record(layers, baseline := tmp_path / "model.epaudit", targets="cpu")
+    changed = graphs.saved(tmp_path, scaled(graphs.layers(), "first", 1.1), "new.onnx")
+    (result,) = epaudit.verify(baseline, changed, allow_model_change=True).results
+    assert (result.verdict, result.culprit.nodes) == ("diverged", ("a",))

@@ -1,0 +1,280 @@
+"""Language and speech models, run in their loop."""
+
+import json
+import shutil
+import subprocess
+import sys
+import wave
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import exports
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+import epaudit
+from epaudit import EpauditError
+
+pytest.importorskip("tokenizers", reason="needs the text extra")
+PROMPTS = ["w5 w9 w2 w30 w7 w11", "w3 w17"]
+ASKED = {"prompt": PROMPTS, "tokens": 6}
+SWAPPED = ("Concat<axis=2>(past_key_values$1$key,", "Concat<axis=2>(past_key_values$1$value,")
+LATE = (
+    "place = Gather(places, position_ids)",
+    "one = Min(past, i1)\nlate = Add(position_ids, one)\nplace = Gather(places, late)",
+)
+UNMASKED = ("Cast<to=9>(attention_mask)", "GreaterOrEqual(attention_mask, i0)")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return exports.saved(tmp_path / "tiny", model=exports.decoder())
+
+
+def greedy(prompt, count):
+    """With no cache, and nothing of epaudit."""
+    whole = exports.decoder(cached=False).SerializeToString()
+    session = ort.InferenceSession(whole, providers=["CPUExecutionProvider"])
+    tokens = [exports.WORDS.index(word) for word in prompt.split()]
+    for _ in range(count):
+        ids = np.array([tokens])
+        feed = {"attention_mask": ids * 0 + 1, "position_ids": np.arange(ids.size)[None]}
+        tokens.append(int(session.run(["logits"], feed | {"input_ids": ids})[0][0, -1].argmax()))
+    return tuple(tokens[-count:])
+
+
+@pytest.mark.parametrize("layout", ["one graph", "split", "no cache"])
+def test_the_reference_generates_greedily_and_a_healthy_target_agrees(tmp_path, layout):
+    models = {
+        "one graph": {"model": exports.decoder()},
+        "split": {
+            "decoder_model": exports.decoder(False),
+            "decoder_with_past_model": exports.decoder(),
+        },
+        "no cache": {"model": exports.decoder(False, gives_cache=False)},
+    }
+    audit = epaudit.compare(exports.saved(tmp_path / "m", **models[layout]), targets="cpu", **ASKED)
+    assert [each.tokens for each in audit.continuations] == [greedy(p, 6) for p in PROMPTS]
+    generation = audit.results[0].generation
+    assert (audit.exit_code, generation.agreement, generation.compared) == (0, 1, 24)
+    assert {"a batch with left padding", "the cache against the whole sequence"} <= set(
+        audit.coverage.variations
+    )
+
+
+@pytest.mark.parametrize(
+    ("edit", "step", "node"),
+    [(SWAPPED, 2, "present.1.key"), (LATE, 2, "late"), (UNMASKED, 1, "real")],
+)
+def test_a_broken_export_is_located_with_no_second_provider(tmp_path, edit, step, node):
+    broken = exports.saved(tmp_path / "m", model=exports.decoder(edit=edit))
+    audit = epaudit.compare(broken, targets="cpu", bundle=tmp_path / "b.zip", **ASKED)
+    (fault,) = audit.results[0].faults
+    assert (audit.exit_code, fault.cause.kind, fault.step) == (1, "export", step)
+    assert node in fault.culprit.nodes and len(fault.culprit.nodes) <= 6
+    with zipfile.ZipFile(tmp_path / "b.zip") as bundle:
+        assert json.loads(bundle.read("case.json"))["calls"] == ["inputs.npz"]
+
+
+def test_positions_that_padding_shifts_are_a_warning(tmp_path):
+    old = exports.saved(tmp_path / "m", model=exports.decoder(positions=False))
+    audit = epaudit.compare(old, targets="cpu", **ASKED)
+    assert audit.exit_code == 0 and "takes no position_ids" in audit.warnings[0]
+
+
+def test_a_provider_that_goes_wrong_late_has_its_step_and_node(folder, standin, tmp_path):
+    env = standin(fault="is wrong", op="Softsign", factor=3, when="attention_mask.shape[1] > 8")
+    audit = epaudit.compare(folder, targets="cuda:fp32", env=env, **ASKED)
+    (result,) = audit.results
+    assert (result.verdict, result.faults[0].step, result.binding) == ("diverged", 4, True)
+    assert (
+        result.generation.curves[0].wrong == (4, 5, 6) and result.generation.curves[1].wrong == ()
+    )
+    assert "The error at each step" in epaudit.render(audit, "html")
+
+
+def test_a_wrong_kernel_is_explained_on_one_call(folder, standin):
+    env = standin(fault="is wrong", op="Softsign", factor=3)
+    result = epaudit.compare(folder, targets="cuda:fp32", env=env, **ASKED).results[0]
+    assert result.culprit.nodes in (("bent0",), ("bent1",)) and result.faults[0].step == 1
+    flip = result.generation.first_difference
+    assert not flip.near_tie and flip.margin > 0 and flip.expected_text != flip.got_text
+
+
+def test_a_flip_at_a_near_tie_is_noise_and_is_shown(tmp_path):
+    model = exports.decoder()
+    head = next(each for each in model.graph.initializer if each.name == "head")
+    columns = onnx.numpy_helper.to_array(head)
+    twins = np.hstack([columns[:, :24], columns[:, :24] * np.float32(1 + 2e-5)])
+    head.CopyFrom(onnx.numpy_helper.from_array(twins, "head"))
+    audit = epaudit.compare(exports.saved(tmp_path / "m", model=model), targets="cpu:fp16", **ASKED)
+    generation = audit.results[0].generation
+    assert (audit.exit_code, generation.first_difference.near_tie) == (0, True)
+    assert generation.agreement < 1 and 0 < generation.kl < 1e-3
+    assert "an answer changed" in audit.conclusion and "a near-tie" in epaudit.render(audit)
+
+
+def pair():
+    first, later = exports.decoder(False, crossing=True), exports.decoder(crossing=True)
+    return {"decoder_model": first, "decoder_with_past_model": later}
+
+
+def test_a_fault_in_the_encoder_is_found_there(tmp_path, standin):
+    folder = exports.saved(tmp_path / "m", encoder_model=exports.encoder(), **pair())
+    targets = ["cpu", f"cuda:fp32@{standin(fault='is wrong', op='Tanh')}"]
+    healthy, wrong = epaudit.compare(folder, targets=targets, **ASKED).results
+    assert healthy.verdict.clean and wrong.culprit.nodes == ("last_hidden_state",)
+
+
+def test_a_recording_is_heard_at_any_rate(tmp_path):
+    pytest.importorskip("soxr", reason="needs the text extra")
+    models = pair()
+    for model in models.values():  # Whisper has no mask
+        del model.graph.input[1]
+        model.graph.initializer.append(
+            onnx.numpy_helper.from_array(np.ones((1, 100), int), "encoder_attention_mask")
+        )
+    config = {"n_samples": 16000, "suppress_tokens": list(range(40))}
+    folder = exports.saved(tmp_path / "m", config, encoder_model=exports.listener(), **models)
+    with wave.open(str(tmp_path / "a.wav"), "wb") as file:
+        file.setparams((2, 2, 44100, 0, "NONE", ""))
+        file.writeframes((9000 * np.sin(np.arange(200_000) / 9)).astype("<i2").tobytes())
+    audit = epaudit.compare(folder, tmp_path / "a.wav", targets="cpu", tokens=4)
+    assert audit.exit_code == 0 and min(audit.continuations[0].tokens) >= 40
+    assert "only the first 1 s of a.wav" in audit.warnings[0]
+    with pytest.raises(EpauditError, match="as sound"):
+        epaudit.compare(folder, folder / "config.json", targets="cpu")
+
+
+def test_the_builders_layout_is_read_from_its_config_and_run_past_its_window(tmp_path):
+    folder = exports.saved(tmp_path / "m", model=exports.fused(window=40))
+    (folder / "genai_config.json").write_text(json.dumps(exports.GENAI))
+    assert (
+        "lengths past the window of 40"
+        in epaudit.compare(folder, targets="cpu", **ASKED).coverage.not_checked
+    )
+    audit = epaudit.compare(folder, targets="cpu", deep=True, **ASKED)
+    assert audit.exit_code == 0 and audit.results[0].nodes_checked > 0.9
+    assert {"a batch with right padding", "a prompt of 37 tokens", "a prompt of 47 tokens"} <= set(
+        audit.coverage.variations
+    )
+
+
+def test_a_broken_copy_is_blamed_and_repaired(folder, tmp_path):
+    copy = exports.saved(tmp_path / "copy", model=exports.decoder(edit=LATE))
+    (fault,) = epaudit.compare(copy, against=folder, targets="cpu", **ASKED).results[0].faults
+    assert (fault.blame, fault.step, "late" in fault.culprit.nodes) == ("converter", 2, True)
+    assert epaudit.fix(copy, tmp_path / "not", targets="cpu", **ASKED).exit_code == 1
+    repair = epaudit.fix(copy, tmp_path / "fixed", against=folder, targets="cpu", **ASKED)
+    assert (repair.exit_code, repair.unseen, (tmp_path / "not").exists()) == (0, 1, False)
+    again = epaudit.compare(tmp_path / "fixed", targets="cpu", **ASKED)
+    assert (again.exit_code, again.continuations[0].tokens) == (0, greedy(PROMPTS[0], 6))
+
+
+def test_a_loop_is_recorded_and_verified(tmp_path, standin, cli):
+    folder = exports.saved(tmp_path / "m", encoder_model=exports.encoder(), **pair())
+    env = standin()
+    assert cli("record", "m", "--env", env, "-t", "cuda:fp32", "--tokens", "4").returncode == 0
+    assert epaudit.verify(tmp_path / "m.epaudit", env=env).upgrade.safe
+    env.configure(fault="is wrong", op="Softsign")
+    (result,) = epaudit.verify(tmp_path / "m.epaudit", folder, env=env).results
+    assert (result.history.change, result.faults[0].step) == ("regression", 1)
+
+
+def test_an_anonymous_report_has_no_text(folder, standin):
+    env = standin(fault="is wrong", op="Softsign", factor=3)
+    audit = epaudit.compare(
+        folder, targets="cuda:fp32", env=env, anonymize=True, explain=False, **ASKED
+    )
+    assert audit.results[0].generation.first_difference.step
+    assert not any(f"{word} " in audit.to_json() for word in exports.WORDS)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "words"),
+    [
+        ({"tokens": 500}, "over the model's limit of 400"),
+        ({"prompt": ""}, "prompt 1 has no tokens"),
+        ({"samples": 3}, "--samples is for one graph"),
+        ({"tokens": 0}, "--tokens takes 1"),
+    ],
+)
+def test_what_a_loop_cannot_take_is_named(folder, keywords, words):
+    with pytest.raises(EpauditError, match=words):
+        epaudit.compare(folder, targets="cpu", **keywords)
+
+
+def test_an_input_that_is_not_understood_is_named(tmp_path):
+    odd = exports.saved(tmp_path / "m", model=exports.decoder(edit=("position_ids", "rope_index")))
+    with pytest.raises(EpauditError, match=r"'rope_index'.*epaudit run"):
+        epaudit.compare(odd, targets="cpu")
+
+
+def test_without_the_extra_one_message_says_what_to_install(folder):
+    script = "import sys; sys.modules['tokenizers'] = None; import epaudit.__main__"
+    command = [sys.executable, "-c", script, "compare", folder, "-t", "cpu", "-q"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n"), "epaudit[text]" in done.stderr) == (
+        2,
+        1,
+        True,
+    )
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A repository in the hub's layout. The list is of the files that were downloaded."""
+    source, revision, taken = exports.saved(tmp_path / "source"), "ab" * 20, []
+    (source / "onnx").mkdir()
+    for name in ("model", "model_fp16"):
+        path = source / f"onnx/{name}.onnx"
+        onnx.save(exports.decoder(), path, save_as_external_data=True, location=f"{name}.onnx_data")
+    (source / "config.json").write_text('{"architectures": ["TinyForCausalLM"]}')
+    (source / "model.safetensors").touch()
+
+    def download(repository, name, revision):
+        target = tmp_path / "hub/models--us--tiny/snapshots" / revision / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes((source / name).read_bytes())
+        taken.append(name)
+        return target
+
+    files = [
+        SimpleNamespace(rfilename=f.relative_to(source).as_posix()) for f in source.rglob("*.*")
+    ]
+    client = pytest.importorskip("huggingface_hub", reason="needs the text extra")
+    monkeypatch.setattr(
+        client, "model_info", lambda *_, **__: SimpleNamespace(sha=revision, siblings=files)
+    )
+    monkeypatch.setattr(client, "try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr(client, "hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    return taken
+
+
+def test_the_hub_gives_only_what_is_needed_and_its_revision_is_recorded(hub, tmp_path):
+    audit = epaudit.record("hf://us/tiny", tmp_path / "b.epaudit", targets="cpu", tokens=2)
+    assert (audit.model.name, audit.model.repository, audit.model.revision) == (
+        "tiny",
+        "us/tiny",
+        "ab" * 20,
+    )
+    assert set(hub) == {"config.json", "tokenizer.json", "onnx/model.onnx", "onnx/model.onnx_data"}
+    assert epaudit.verify(tmp_path / "b.epaudit").upgrade.safe
+    shutil.rmtree(tmp_path / "hub")  # a baseline alone starts no download
+    with pytest.raises(EpauditError, match=f"--model hf://us/tiny@{'ab' * 20}/onnx$"):
+        epaudit.verify(tmp_path / "b.epaudit")
+    assert epaudit.verify(tmp_path / "b.epaudit", f"hf://us/tiny@{'ab' * 20}/onnx").upgrade.safe
+    with pytest.raises(EpauditError, match=r"did you mean onnx/model_fp16\.onnx"):
+        epaudit.compare(Path("hf://us/tiny/onnx/model_f16.onnx"))
+
+
+def test_prompts_that_are_generated_side_by_side_give_the_same(folder, monkeypatch):
+    monkeypatch.setattr("epaudit.backends.runner.Runner.abreast", lambda *_: 2)
+    prompts = [*PROMPTS, "w8 w1 w4"]
+    audit = epaudit.compare(folder, targets="cpu", prompt=prompts, tokens=6)
+    assert [each.tokens for each in audit.continuations] == [greedy(p, 6) for p in prompts]
+    assert audit.exit_code == 0
