@@ -13,12 +13,11 @@ from epaudit.backends import Network, Run, RunFailed, Runner, Workload
 from epaudit.backends.networks import edited
 from epaudit.backends.planning import plan_network, plan_targets
 from epaudit.backends.survey import survey
-from epaudit.base import EpauditError, ledger, replace
+from epaudit.base import EpauditError, ledger, listed, replace
 from epaudit.base import progress as progress_log
 from epaudit.base.files import StrPath, check_destinations
 from epaudit.base.privacy import shareable, without_values
 from epaudit.base.progress import Listener
-from epaudit.base.text import listed
 from epaudit.generation.downloads import fetched
 from epaudit.generation.export import Export, open_model
 from epaudit.model import graph

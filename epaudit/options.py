@@ -10,10 +10,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from epaudit.base import EpauditError, parsing
+from epaudit.base import EpauditError, parsing, suggestion
 from epaudit.base.files import StrPath
 from epaudit.base.progress import Listener
-from epaudit.base.text import suggestion
 from epaudit.base.user_code import metric_in
 
 Source = StrPath | Mapping[str, Any]

@@ -39,10 +39,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Suite | No
 
 
 class Suite(pytest.File):
-    """One TOML file."""
-
     def collect(self) -> Iterator[Model]:
-        """Its models."""
         from epaudit.workflows.batch.plans import plan_jobs
 
         verifies, env = (self.config.getoption(f"epaudit_{name}") for name in ("verify", "env"))
@@ -101,5 +98,4 @@ class Target(pytest.Item):
             self.warn(pytest.PytestWarning(f"the known fault of {self.name} is gone"))
 
     def reportinfo(self) -> tuple[Path, None, str]:
-        """The heading of a failure."""
         return self.path, None, " on ".join(self.nodeid.split("::")[1:])

@@ -13,8 +13,7 @@ from epaudit.backends.environments import find_environment
 from epaudit.backends.ort.backend import ORT
 from epaudit.backends.runner import Runner
 from epaudit.backends.target import TF32, Environment, Network, Target
-from epaudit.base import EpauditError, replace
-from epaudit.base.text import suggestion
+from epaudit.base import EpauditError, replace, suggestion
 from epaudit.model.load import Model
 from epaudit.model.randomness import derandomized, random_nodes
 from epaudit.options import Options
@@ -33,7 +32,6 @@ class Spec(Struct, frozen=True):
 
 
 def parse_precision(text: str) -> Precision:
-    """In any case."""
     if text.lower() not in get_args(Precision):
         raise EpauditError(f"there is no precision {text!r}; use {', '.join(get_args(Precision))}")
     return cast(Precision, text.lower())
@@ -49,7 +47,6 @@ def parse_target(text: str) -> Spec:
 
 
 def name_of_provider(text: str) -> str:
-    """Its one spelling."""
     return next(filter(None, (backend.name_of(text) for backend in BACKENDS)), text.lower())
 
 

@@ -102,7 +102,6 @@ class Run(Struct, frozen=True):
     log: str = ""  # of opening the session
 
     def succeeded(self) -> Self:
-        """Itself, or RunFailed."""
         if self.failure:
             raise RunFailed(self.failure)
         return self

@@ -90,7 +90,6 @@ class Runner(Workspace):
         self._ahead.setdefault(target.label, self.start(built))
 
     def runtime(self, target: Target) -> Runtime:
-        """What the target's environment has."""
         return target.backend.runtime(self.pool.hello(target))
 
     def capability(self, target: Target) -> int | None:

@@ -9,8 +9,7 @@ from epaudit.backends.ort.backend import ORT
 from epaudit.backends.ort.probe import probe
 from epaudit.backends.ort.starts import why_not_started
 from epaudit.backends.runner import Runner
-from epaudit.base import EpauditError, progress, replace
-from epaudit.base.threads import mapped
+from epaudit.base import EpauditError, mapped, progress, replace
 from epaudit.records import Fingerprint, ProviderStatus, Runtime
 
 

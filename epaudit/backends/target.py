@@ -95,7 +95,6 @@ class Target(Struct, frozen=True):
 
     @property
     def network(self) -> "Network":
-        """`model`, where it has been given one."""
         assert self.model
         return self.model
 

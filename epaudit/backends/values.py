@@ -72,5 +72,4 @@ def dynamic_shapes(target: Target, call: Call) -> Shapes:
 
 
 def elements(call: Call) -> int:
-    """How many values its inputs have."""
     return sum(map(math.prod, shapes_in(call.inputs).values()))

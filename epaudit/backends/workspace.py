@@ -83,7 +83,6 @@ class Workspace:
 
     @property
     def seconds_left(self) -> float:
-        """Of the budget."""
         return _deadline.get() - time.monotonic()
 
     def launch(
@@ -134,5 +133,4 @@ class Workspace:
             _deadline.reset(token)
 
     def save(self, values: Values) -> Path:
-        """Write a values file."""
         return save_values(self.store, values)

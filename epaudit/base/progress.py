@@ -24,7 +24,6 @@ def say(step: str) -> None:
 
 
 def count(step: str, done: int, total: int | None) -> None:
-    """Move the current task's bar."""
     log.debug("%s", step, extra={"task": _task.get(), "done": done, "total": total})
 
 

@@ -14,7 +14,6 @@ _LOCK, _BESIDE = "in-use.lock", "beside"
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """One in the system's temporary folder."""
     with _held(tempfile.mkdtemp(prefix="epaudit-")) as folder:
         yield folder
 

@@ -65,7 +65,6 @@ class Gate:
 
     @property
     def inside(self) -> int:
-        """How many are."""
         return len(self._limits)
 
     @contextmanager

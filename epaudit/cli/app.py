@@ -19,7 +19,6 @@ UNUSABLE, INTERRUPTED, READER_LEFT = 2, 130, 141
 
 
 def main() -> int:
-    """Run the command line of this process."""
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
         number = getattr(signal, name, None)
         if number and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):  # nohup

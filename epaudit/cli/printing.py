@@ -56,7 +56,6 @@ class Printer:
             os.close(kept)
 
     def show(self, text: Text | str) -> None:
-        """In colour on a terminal."""
         if self._stream.isatty() or os.environ.get("FORCE_COLOR"):
             console = Console(file=self._stream, markup=False, highlight=False, emoji=False)
             console.print(text, end="", soft_wrap=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import numpy_helper
 
 from epaudit import api
 from epaudit.backends import Runner
@@ -18,7 +19,7 @@ from epaudit.base import EpauditError, progress
 from epaudit.base.privacy import redact
 from epaudit.model import graph
 from epaudit.model.examples import convolution
-from epaudit.model.weights import to_array, to_tensor
+from epaudit.model.weights import to_array
 from epaudit.options import Options
 from epaudit.records import Audit, Audits, SelfTest, Trial
 
@@ -99,7 +100,7 @@ class _Trials:
         model = convolution()
         graph.rename(model.graph, {"image": name})
         (kernel,) = model.graph.initializer
-        kernel.CopyFrom(to_tensor(to_array(kernel) * np.float32(scale), kernel.name))
+        kernel.CopyFrom(numpy_helper.from_array(to_array(kernel) * np.float32(scale), kernel.name))
         (path := self.folder / "model.onnx").write_bytes(model.SerializeToString())
         return path
 

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from epaudit.backends import Cure, RunFailed, Target
-from epaudit.base import replace
+from epaudit.base import joined, replace
 from epaudit.base.privacy import without_identity
 from epaudit.base.subsets import minimise
-from epaudit.base.text import joined
 from epaudit.explain.experiments import Experiments
 from epaudit.explain.ranges import out_of_range
 from epaudit.judge.checks import varying_outputs

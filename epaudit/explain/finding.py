@@ -68,7 +68,6 @@ class Finding(Struct, frozen=True):
 
     @property
     def kind(self) -> str:
-        """Of its cause."""
         return self.cure.kind if self.cure else ""
 
     @property
@@ -77,7 +76,6 @@ class Finding(Struct, frozen=True):
         return graph.values_of(self.nodes)
 
     def shown_by(self, case: Case, judgement: Judgement, trigger: str = "") -> Self:
-        """On other calls."""
         return replace(self, case=case, judgement=judgement, noticed=self.first, trigger=trigger)
 
     def at(self, nodes: Iterable[NodeProto], cut: "Finding | None" = None, **more: Any) -> Self:

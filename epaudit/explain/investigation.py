@@ -48,7 +48,6 @@ def investigate_another(runner: Runner, shown: Finding, known: Set[str]) -> Find
 
 
 def through(runner: Runner, known: Finding, *steps: Part) -> Finding:
-    """As far as the steps get."""
     try:
         for step in steps:
             known = step(runner, known) if known.reproducible else known

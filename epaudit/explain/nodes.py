@@ -17,9 +17,7 @@ from onnx import NodeProto
 from epaudit.backends import Call, OutOfTime, RunFailed, Runner, Target, read_values
 from epaudit.backends.values import read_value
 from epaudit.backends.worker import wire
-from epaudit.base import progress, replace
-from epaudit.base.text import some_of
-from epaudit.base.threads import mapped
+from epaudit.base import mapped, progress, replace, some_of
 from epaudit.explain.bodies import body_cases
 from epaudit.explain.cuts import Cuts, can_cut
 from epaudit.explain.finding import Check, Finding
@@ -101,12 +99,10 @@ class _Survey:
     """
 
     def __init__(self, runner: Runner, target: Target, is_unstable: bool) -> None:
-        self.runner, self.target, self.is_unstable, self.is_first = (
-            runner,
-            target,
-            is_unstable,
-            True,
-        )
+        self.runner = runner
+        self.target = target
+        self.is_unstable = is_unstable
+        self.is_first = True
         self.checked: set[str] = set()
         self.wrong: list[Finding] = []
         self.alike: dict[str, None] = {}
@@ -202,10 +198,8 @@ class _Survey:
 
         Where that matters, it shows in the outputs.
         """
-        values, is_narrow = (
-            [*read_values(pieces.file, piece.reads).values()],
-            "fp16" in self.target.rounding,
-        )
+        values = [*read_values(pieces.file, piece.reads).values()]
+        is_narrow = "fp16" in self.target.rounding
         with suppress(RunFailed):
             right = cuts.fed_by(pieces.file, piece.nodes, piece.value).answers.outputs * is_narrow
             values += read_values(right).values()

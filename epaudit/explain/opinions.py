@@ -145,10 +145,8 @@ class _Specification:
         slots = {n: Slot(n, name_of(a), (None,) * a.ndim) for n, a in arrays.items()}
         alone = self.flat.of(cutter.cut(order, slots, [name]), self.flat)
         once = Workload((Call((runner.save(values),), call.sample),))
-        cut, right = (
-            answered(runner, alone, once, off_grid=True),
-            runner.save(read_values(theirs, {name})),
-        )
+        cut = answered(runner, alone, once, off_grid=True)
+        right = runner.save(read_values(theirs, {name}))
         if not (fault := judge(runner, cut, cut.answers.given(once.calls, [right]))).verdict.fault:
             return None
         found = Finding(self.case.on([call]), fault).at([node], Finding(cut, fault), minimal=True)

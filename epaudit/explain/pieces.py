@@ -17,9 +17,8 @@ from onnx import ModelProto
 
 from epaudit.backends import Call, Network, RunFailed, Runner, Target, read_values
 from epaudit.backends.values import read_value, shapes_in
-from epaudit.base import replace
+from epaudit.base import mapped, replace
 from epaudit.base.subsets import salvaged
-from epaudit.base.threads import mapped
 from epaudit.explain.cuts import Cuts
 from epaudit.judge.draws import GraphDraws
 from epaudit.judge.envelope import Envelope

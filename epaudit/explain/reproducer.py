@@ -22,9 +22,8 @@ from epaudit.backends import (
 from epaudit.backends.networks import edited
 from epaudit.backends.worker import wire
 from epaudit.backends.workers import launch_script
-from epaudit.base import EpauditError, replace
+from epaudit.base import EpauditError, replace, shape_text
 from epaudit.base.privacy import hide_variables, redact
-from epaudit.base.text import shape_text
 from epaudit.explain.cuts import FEW
 from epaudit.explain.finding import Finding
 from epaudit.inputs.saving import write_npz

@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from typing import Literal
 
 from epaudit.backends import OutOfTime, Runner
-from epaudit.base import progress, replace
-from epaudit.base.text import joined
+from epaudit.base import joined, progress, replace
 from epaudit.explain.attempts import Attempt, edge_attempts, extreme_attempts, ordinary_attempts
 from epaudit.explain.finding import Check, Finding, Gaps
 from epaudit.explain.nodes import with_nodes

@@ -28,13 +28,9 @@ def shrunk(runner: Runner, known: Finding) -> Finding:
 
     def shows(one: Case) -> bool | None:
         seen[one.workload.calls[0]] = again = check(runner, one, known.target)
-        return (
-            True
-            if again.against(known.judgement) == "same"
-            else None
-            if again.verdict.fault
-            else False
-        )
+        if again.against(known.judgement) == "same":
+            return True
+        return None if again.verdict.fault else False
 
     scores = zip(fault.run.workload.calls, fault.scores, strict=False)
     clean = (varier.made[c] for c, score in scores if c in varier.made and score.verdict.clean)

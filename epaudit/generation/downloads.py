@@ -4,8 +4,7 @@ import posixpath
 from collections.abc import Iterable
 from pathlib import Path
 
-from epaudit.base import EpauditError, hub
-from epaudit.base.text import listed, suggestion
+from epaudit.base import EpauditError, hub, listed, suggestion
 from epaudit.generation.export import CONFIGS, TOKENIZER, generates, graph_names, read_settings
 from epaudit.model.load import data_names
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from epaudit.backends import Run, RunFailed, Workload
-from epaudit.base import EpauditError, progress, replace
-from epaudit.base.threads import Lanes, mapped
+from epaudit.base import EpauditError, mapped, progress, replace
+from epaudit.base.threads import Lanes
 from epaudit.generation.loop import Loop, Stages
 from epaudit.generation.prompts import Prompt, Prompts
 from epaudit.generation.script import Chain, Script, Writer
@@ -66,7 +66,6 @@ def continued(
 
 
 def with_tokens(chain: Chain, row: int, tokens: Sequence[int]) -> Chain:
-    """With these in place of one row's."""
     rows = list(chain.rows)
     rows[row] = replace(rows[row], tokens=tuple(tokens))
     return replace(chain, rows=tuple(rows))

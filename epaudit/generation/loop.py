@@ -131,7 +131,6 @@ class Loop:
         return role, Call((self.runner.save(values),), last.sample)
 
     def retire(self, stages: Stages) -> None:
-        """Free the memory of their workers."""
         for stage in stages.values():
             self.runner.pool.retire(stage.target)
 

@@ -30,8 +30,6 @@ Logits = Callable[[int], Path]  # for a sample, as the loop stores them
 
 
 class Rerun:
-    """Of one script."""
-
     def __init__(self, loop: Loop, script: Script) -> None:
         self.loop, self.script, self.runner = loop, script, loop.runner
         wiring, prompts = loop.wiring, script.prompts.each

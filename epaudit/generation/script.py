@@ -44,7 +44,6 @@ class Writer:
         self.save = partial(save_values, store)
 
     def alone(self, prompt: Prompt) -> Chain:
-        """A chain of one row."""
         return Chain(prompt.label, (prompt,), self.vocabulary.pad)
 
     def call(self, chain: Chain, step: int, sample: int) -> Call:
@@ -78,10 +77,8 @@ class Writer:
 
     def _block(self, chain: Chain, step: int) -> tuple[Block, tuple[int, ...]]:
         """And where each row's last token stands in it."""
-        given, width = (
-            [row.given for row in chain.rows],
-            chain.width * (not self.wiring.has_encoder),
-        )
+        given = [row.given for row in chain.rows]
+        width = chain.width * (not self.wiring.has_encoder)
         made = np.array([row.tokens[:step] for row in chain.rows], np.int64).reshape(len(given), -1)
         tokens = np.hstack([_padded(given, width, chain.pad, self.pads), made])
         mask = np.hstack([_padded([[1] * len(g) for g in given], width, 0, self.pads), made >= 0])
@@ -128,7 +125,6 @@ class Script:
         return tuple(f"{c.label}, step {n + 1}" for c in self.chains for n in range(self.steps))
 
     def place(self, sample: int) -> tuple[Chain, int]:
-        """Its chain and its step."""
         return self.chains[sample // self.steps], sample % self.steps
 
     def lateness(self, sample: int) -> tuple[bool, bool, int]:

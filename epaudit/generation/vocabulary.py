@@ -26,7 +26,6 @@ class Vocabulary:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """None where the folder has none."""
         if not (file := self.export.home / TOKENIZER).is_file():
             return None
         tokenizers = needed("tokenizers", "text", "a language model")

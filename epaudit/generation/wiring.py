@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from msgspec import Struct
 
-from epaudit.base import EpauditError
-from epaudit.base.text import listed
+from epaudit.base import EpauditError, listed
 from epaudit.generation.export import Export
 from epaudit.model import graph
 from epaudit.model.signature import Slot, input_slots, output_slots

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from epaudit.base import EpauditError, replace
-from epaudit.base.text import shape_text
+from epaudit.base import EpauditError, replace, shape_text
 from epaudit.inputs.images import scale_pixels
 from epaudit.inputs.roles import channels_last
 from epaudit.model.signature import Slot

@@ -13,7 +13,7 @@ from epaudit.model.signature import Slot
 from epaudit.model.values import Array, Values
 from epaudit.model.weights import to_array
 
-Random: TypeAlias = "np.random.Generator"  # quoted, since its import is slow
+Random: TypeAlias = np.random.Generator
 Edit = Callable[[Array, Random], Array | float]
 
 BLANK, TIES, BELOW = "a blank input", "many ties", "nothing over a threshold"
@@ -32,7 +32,6 @@ class Change(NamedTuple):
     steers: bool = False  # it is meant to take another branch
 
     def of(self, values: Values, seed: int) -> Values:
-        """The sample with this change."""
         random, changed = np.random.default_rng([seed, 1]), dict(values)
         for name in self.inputs:
             if isinstance(array := values.get(name), np.ndarray) and array.size:

@@ -19,8 +19,7 @@ import safetensors
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
-from epaudit.base import EpauditError
-from epaudit.base.text import listed
+from epaudit.base import EpauditError, listed
 from epaudit.base.user_code import function_in, guarded
 from epaudit.inputs import images
 from epaudit.model.signature import Slot

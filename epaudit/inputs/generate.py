@@ -6,8 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import ModelProto
 
-from epaudit.base import EpauditError
-from epaudit.base.text import shape_text
+from epaudit.base import EpauditError, shape_text
 from epaudit.inputs.roles import Role, channels_last
 from epaudit.model import graph
 from epaudit.model.signature import Slot
@@ -39,7 +38,7 @@ class Generator:
         shapes: Mapping[str, tuple[int, ...]],
         sequence: int,
         past: int,
-        random: "np.random.Generator",
+        random: np.random.Generator,
     ) -> None:
         self.model, self.shapes, self.random = model, shapes, random
         self.sequence, self.past = sequence, past

@@ -8,8 +8,7 @@ import numpy as np
 from msgspec import Struct
 from onnx import ModelProto
 
-from epaudit.base import EpauditError, replace
-from epaudit.base.text import listed, shape_text
+from epaudit.base import EpauditError, listed, replace, shape_text
 from epaudit.inputs import images
 from epaudit.inputs.adapt import adapt
 from epaudit.inputs.changes import changes_for

@@ -39,8 +39,6 @@ _MEANINGS = {
 
 
 class Sizes:
-    """The sizes of one sample."""
-
     def __init__(
         self, slots: list[Slot], roles: Mapping[str, Role], plan: Plan, named: Mapping[str, int]
     ) -> None:

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from epaudit.base import EpauditError
-from epaudit.base.text import listed
+from epaudit.base import EpauditError, listed
 from epaudit.inputs.formats import UNNAMED, Raw, is_readable, read_file, read_pb
 from epaudit.inputs.raw import read_raw
 from epaudit.model.signature import Slot

@@ -25,7 +25,6 @@ class NearTies:
         self._scores: tuple[Array, Parts] | None = None
 
     def add(self, before: Array, after: Array, draw: Draw, gain: float) -> None:
-        """Take in one draw."""
         here = after.reshape(-1)[self._places]
         self._moved |= here != before.reshape(-1)[self._places]
         self._seen |= here == self._values

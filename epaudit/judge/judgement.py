@@ -9,8 +9,7 @@ from msgspec import Struct
 
 from epaudit.backends import Failure, Run, read_values
 from epaudit.backends.values import shapes_in
-from epaudit.base import progress, replace
-from epaudit.base.threads import mapped
+from epaudit.base import mapped, progress, replace
 from epaudit.judge import margins
 from epaudit.judge.envelope import Envelope
 from epaudit.judge.limits import NO_LIMITS, Limits
@@ -38,12 +37,10 @@ class Judgement(Struct, frozen=True):
 
     @property
     def failure(self) -> Failure | None:
-        """The run's."""
         return self.run.failure
 
     @property
     def worst(self) -> OutputResult | None:
-        """The output that is furthest off."""
         return max(self.outputs, key=badness, default=None)
 
     @property
@@ -55,7 +52,6 @@ class Judgement(Struct, frozen=True):
 
     @property
     def symptom(self) -> Symptom | None:
-        """How it is wrong."""
         if self.failure:
             return self.failure.symptom if self.verdict.fault else None
         return self.worst.symptom if self.worst else None

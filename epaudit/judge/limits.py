@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from msgspec import Struct
 
-from epaudit.base import EpauditError
+from epaudit.base import EpauditError, listed
 from epaudit.base.parsing import EVERY_OUTPUT
-from epaudit.base.text import listed
 from epaudit.judge import margins
 from epaudit.model.values import Array
 from epaudit.records import Rounding
@@ -26,7 +25,6 @@ class Limits(Struct, frozen=True):
     logits: bool = False  # a shift of a whole row changes nothing, so it makes no error too large
 
     def coarsest(self, rounding: Rounding) -> Rounding:
-        """Of a target's and the copy's."""
         return min((rounding, self.stored_in), key=lambda each: sum(margins.BITS[each][:4]))
 
     def check(self, outputs: list[str]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from epaudit.backends import Call
-from epaudit.base.text import some_of
+from epaudit.base import some_of
 from epaudit.judge import margins, scores
 from epaudit.judge.envelope import Envelope
 from epaudit.judge.evidence import Evidence

@@ -57,7 +57,6 @@ class Parts:
         self._norms: ByPart = dict.fromkeys(filter(None, (*slices, *rows)), np.zeros(()))
 
     def add(self, before: Array, after: Array, gain: float) -> None:
-        """Take in one draw."""
         moved, self._drawn = distance(before, after), True
         moved /= gain
         np.maximum(self._reach, moved, out=self._reach)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from epaudit.base.text import shape_text
+from epaudit.base import shape_text
 from epaudit.judge.spread import is_continuous
 from epaudit.model.values import Array, name_of
 from epaudit.records import OutputResult, Pattern

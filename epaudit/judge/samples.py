@@ -7,8 +7,7 @@ import numpy as np
 
 from epaudit.backends import Call, Failure, Network, Run, Runner, Workload, read_values
 from epaudit.backends.values import elements
-from epaudit.base import EpauditError, progress, replace
-from epaudit.base.text import listed, shape_text
+from epaudit.base import EpauditError, listed, progress, replace, shape_text
 from epaudit.inputs.changes import changes_for
 from epaudit.inputs.roles import roles
 from epaudit.inputs.samples import Sample, Sampler, dimension_names

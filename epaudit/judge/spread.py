@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from epaudit.base.text import shape_text
+from epaudit.base import shape_text
 from epaudit.judge import margins
 from epaudit.model.values import Array, Value, is_float, name_of
 

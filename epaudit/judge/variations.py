@@ -28,10 +28,8 @@ def with_varier(
     """`make` gives the first sample at other sizes of the `knobs`."""
     network, answers, call = case.model, case.answers, case.workload.calls[0]
     variations = Variations(network.proto, knobs, changes, is_light(network, call), elements(call))
-    first, numbers = (
-        Answered(Variation(""), call, answers.outputs[0]),
-        itertools.count(len(answers.outputs)),
-    )
+    first = Answered(Variation(""), call, answers.outputs[0])
+    numbers = itertools.count(len(answers.outputs))
     varier = Varier(network, make, variations, first, seed, numbers, answers.seconds)
     varier.made[call] = first.variation
     return replace(case, varier=varier)

@@ -52,7 +52,6 @@ class Varier(Struct, frozen=True, eq=False):
         return replace(self, network=network, first=first, left_out={}, _answers={})
 
     def sizes(self, variation: Variation) -> dict[str, int]:
-        """All of them."""
         return {n: variation.sizes.get(n, knob.size) for n, knob in self.variations.knobs.items()}
 
     def first_of(self, runner: Runner, choices: Choices) -> Answered | None:

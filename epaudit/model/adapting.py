@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from onnx import GraphProto, ModelProto
 
-from epaudit.base import EpauditError
-from epaudit.base.text import listed
+from epaudit.base import EpauditError, listed
 from epaudit.model import graph
 from epaudit.model.builder import Builder
 from epaudit.model.load import Model

@@ -5,14 +5,14 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from epaudit.base import EpauditError
 from epaudit.model import graph, operators
 from epaudit.model.builder import editable
 from epaudit.model.signature import Slot, slot_of
 from epaudit.model.values import Array, is_float, name_of
-from epaudit.model.weights import to_array, to_tensor
+from epaudit.model.weights import to_array
 
 SMALL = 8  # integer constants of up to this many values are shapes, axes and pads
 _PLAIN_DOMAINS = ("", "ai.onnx", "com.microsoft")
@@ -141,4 +141,4 @@ class Anonymizer:
             self.kept += 1
         else:
             array = random_like(array, self.random)
-        return to_tensor(array, self.names[name])
+        return numpy_helper.from_array(array, self.names[name])

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from epaudit.model import graph
 from epaudit.model.signature import Slot
 from epaudit.model.values import Array, type_code
-from epaudit.model.weights import to_tensor
 
 Attribute = int | float | str | Sequence[int]
 
@@ -18,17 +17,7 @@ Attribute = int | float | str | Sequence[int]
 def make_node(
     op: str, inputs: Sequence[str], output: str, name: str = "", **attributes: Attribute
 ) -> NodeProto:
-    node = NodeProto(op_type=op, input=inputs, output=[output], name=name)
-    for key, value in attributes.items():
-        if isinstance(value, int):
-            node.attribute.add(name=key, type=AttributeProto.INT, i=value)
-        elif isinstance(value, float):
-            node.attribute.add(name=key, type=AttributeProto.FLOAT, f=value)
-        elif isinstance(value, str):
-            node.attribute.add(name=key, type=AttributeProto.STRING, s=value.encode())
-        else:
-            node.attribute.add(name=key, type=AttributeProto.INTS, ints=value)
-    return node
+    return helper.make_node(op, inputs, [output], name, None, None, None, **attributes)
 
 
 def make_model(
@@ -41,7 +30,9 @@ def make_model(
     model.graph.node.extend(nodes)
     model.graph.input.extend(slot.value_info() for slot in inputs)
     model.graph.output.append(output.value_info())
-    model.graph.initializer.extend(to_tensor(array, name) for name, array in weights.items())
+    model.graph.initializer.extend(
+        numpy_helper.from_array(array, name) for name, array in weights.items()
+    )
     return model
 
 
@@ -93,7 +84,7 @@ class Builder:
 
     def constant(self, value: ArrayLike, dtype: str = "float32") -> str:
         name = self.fresh()
-        self.model.graph.initializer.append(to_tensor(np.asarray(value, dtype), name))
+        self.model.graph.initializer.append(numpy_helper.from_array(np.asarray(value, dtype), name))
         return name
 
     def scalar(self, value: float) -> str:
@@ -102,7 +93,6 @@ class Builder:
         return self._scalars[value]
 
     def input(self) -> str:
-        """A new float32 scalar input."""
         name = self.fresh()
         self.model.graph.input.append(Slot(name, "float32", ()).value_info())
         return name

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from onnx import AttributeProto, GraphProto, ModelProto, TensorProto
 
-from epaudit.base.text import shape_text
+from epaudit.base import shape_text
 from epaudit.model.builder import editable
 from epaudit.model.signature import slot_of
 from epaudit.model.values import type_name

@@ -126,7 +126,7 @@ def jittered(model: ModelProto, dtypes: Mapping[str, str], store: Store) -> Mode
     return build.model
 
 
-def _flipped(bits: int, random: "np.random.Generator", data: bytes) -> bytes:
+def _flipped(bits: int, random: np.random.Generator, data: bytes) -> bytes:
     """Rounding errs by a twelfth of a step squared, as does one step in every twelfth value."""
     count = len(data) * 8 // bits
     flips = np.zeros((count, bits), np.uint8)

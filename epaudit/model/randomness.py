@@ -45,7 +45,7 @@ def derandomized(model: ModelProto, seed: int) -> ModelProto:
 
 
 class _Fixing:
-    def __init__(self, build: Builder, generator: "np.random.Generator") -> None:
+    def __init__(self, build: Builder, generator: np.random.Generator) -> None:
         self.build, self.generator = build, generator
 
     def scope(self, scope: GraphProto) -> None:

@@ -79,7 +79,6 @@ class Rounded(Struct, frozen=True):
     gains: tuple[str, ...]
 
     def controls(self, bits: Bits, step: Step) -> Values:
-        """The extra inputs."""
         chooser, is_coarse = random.Random(step.number // 2), step.local and bits.underflows
         signs = [chooser.choice((-1, 1)) if step.number > 1 else 1 for _ in self.gains]
         values = (

@@ -3,10 +3,9 @@
 from typing import Literal
 
 from msgspec import Struct
-from onnx import ModelProto, TypeProto, ValueInfoProto
+from onnx import ModelProto, TypeProto, ValueInfoProto, helper
 
-from epaudit.base import replace
-from epaudit.base.text import shape_text
+from epaudit.base import replace, shape_text
 from epaudit.model.graph import weight_names
 from epaudit.model.values import in_numpy, type_code, type_name
 
@@ -43,18 +42,11 @@ class Slot(Struct, frozen=True):
         return f"{self.dtype} {'of any shape' if self.dims is None else shape_text(self.dims)}"
 
     def value_info(self) -> ValueInfoProto:
-        value = ValueInfoProto(name=self.name)
-        holder = value.type.sequence_type.elem_type if self.kind == "sequence" else value.type
-        holder.tensor_type.elem_type = type_code(self.dtype)
-        if self.dims is not None:
-            holder.tensor_type.shape.SetInParent()
-        for size in self.dims or ():
-            dim = holder.tensor_type.shape.dim.add()
-            if isinstance(size, int):
-                dim.dim_value = size
-            elif size:
-                dim.dim_param = size
-        return value
+        is_sequence = self.kind == "sequence"
+        make = (
+            helper.make_tensor_sequence_value_info if is_sequence else helper.make_tensor_value_info
+        )
+        return make(self.name, type_code(self.dtype), self.dims)
 
 
 def slot_of(name: str, declared: TypeProto) -> Slot:

@@ -21,8 +21,6 @@ from epaudit.model.signature import Slot
 
 
 class Side(Struct, frozen=True, dict=True):
-    """One of the two graphs."""
-
     cutter: Cutter
     dtypes: Mapping[str, str]
 

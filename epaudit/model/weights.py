@@ -15,7 +15,7 @@ from onnx import ModelProto, TensorProto, numpy_helper
 from epaudit.base.files import replacing
 from epaudit.model.graph import all_tensors, copy_of
 from epaudit.model.skeleton import INLINE_BYTES, point_at
-from epaudit.model.values import Array, dtype_of, in_numpy, name_of, type_code, type_name
+from epaudit.model.values import Array, dtype_of, type_code, type_name
 
 _CHUNK = 1 << 20  # it stays in the processor's cache
 _ALIGNMENT = 64
@@ -51,12 +51,6 @@ def to_array(tensor: TensorProto) -> Array:
     whole = TensorProto()
     whole.CopyFrom(tensor)
     bring_inline(whole)
-    name = type_name(whole.data_type)
-    if in_numpy(name) and whole.HasField("raw_data"):
-        return np.frombuffer(whole.raw_data, dtype_of(name)).reshape(tuple(whole.dims))
-    listed = {"float32": whole.float_data, "int64": whole.int64_data, "int32": whole.int32_data}
-    if name in listed:
-        return np.array(listed[name], name).reshape(tuple(whole.dims))
     return numpy_helper.to_array(whole)
 
 
@@ -69,15 +63,7 @@ def pieces(tensor: TensorProto) -> Iterator[Array]:
         yield to_array(tensor).ravel()
 
 
-def to_tensor(array: Array, name: str) -> TensorProto:
-    if in_numpy(name_of(array)) and name_of(array) != "string":
-        code = type_code(name_of(array))
-        return TensorProto(name=name, data_type=code, dims=array.shape, raw_data=array.tobytes())
-    return numpy_helper.from_array(array, name)
-
-
 def with_weights(model: ModelProto) -> ModelProto:
-    """A copy that holds all its weights."""
     whole = copy_of(model)
     for tensor in all_tensors(whole):
         bring_inline(tensor)
@@ -143,7 +129,7 @@ class Store:
             result = TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
             point_at(result, str(written.path), written.offset, written.length)
         else:
-            result = to_tensor(to_array(tensor), tensor.name)
+            result = numpy_helper.from_array(to_array(tensor), tensor.name)
             result.raw_data = patch(result.raw_data)
         return result
 

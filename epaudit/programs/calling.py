@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from msgspec import Struct
 
 from epaudit.backends import Run, Runner
-from epaudit.base.text import listed
+from epaudit.base import listed
 from epaudit.judge import Case, Judgement, judge
 from epaudit.programs.captured import CapturedCall, Place
 from epaudit.records import Cause, Experiment

@@ -27,8 +27,6 @@ class CapturedCall(msgspec.Struct, frozen=True, eq=False):
 
 
 class CapturedModel(msgspec.Struct, frozen=True):
-    """Where a session's model is."""
-
     path: str | None  # None if it was given as bytes
     stamps: dict[str, list[int]]  # of its files, when it was opened
     copy: str
@@ -36,8 +34,6 @@ class CapturedModel(msgspec.Struct, frozen=True):
 
 
 class Opening(msgspec.Struct, frozen=True):
-    """How a session was opened."""
-
     model: CapturedModel
     asked: list[tuple[str, dict[str, str]]]
     session: dict[str, str]

@@ -87,7 +87,6 @@ class _Witness:
 
 
 def status_text(status: int) -> str:
-    """How a program ended."""
     name = next((known.name for known in signal.Signals if known == -status), None)
     return f"was ended by {name}" if name else f"exited with status {status}"
 

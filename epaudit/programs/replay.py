@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from onnx import ModelProto
+from onnx import ModelProto, numpy_helper
 
 from epaudit.backends import Runner, Target, allowed, read_values
 from epaudit.backends.ort.backend import ORT
@@ -22,7 +22,6 @@ from epaudit.judge.spread import flatten
 from epaudit.model import graph
 from epaudit.model.load import Model, load_model
 from epaudit.model.signature import slot_of
-from epaudit.model.weights import to_tensor
 from epaudit.options import Options
 from epaudit.programs.captured import CapturedSession, Opening
 from epaudit.records import Precision
@@ -48,7 +47,7 @@ def model_of(session: CapturedSession, runner: Runner) -> Model:
     if model.weights:
         proto, given = ModelProto.FromString(path.read_bytes()), read_values(Path(model.weights))
         for tensor in (each for each in graph.all_tensors(proto) if each.name in given):
-            tensor.CopyFrom(to_tensor(flatten(given[tensor.name]).array, tensor.name))
+            tensor.CopyFrom(numpy_helper.from_array(flatten(given[tensor.name]).array, tensor.name))
         shutil.copytree(Path(model.copy).parent, folder := runner.store.new_path(""))
         (path := folder / path.name).write_bytes(proto.SerializeToString())
     return load_model(path)

@@ -178,10 +178,8 @@ def culprit_drawing(culprit: Culprit) -> Drawing:
         x = margin + list(rows.values()).count(row) * (_BOX_WIDTH + _GAP)
         y = 2 + row * (_BOX_HEIGHT + _GAP)
         short = node.name if len(node.name) <= 26 else f"…{node.name[-25:]}"
-        rows[node.name], boxes[node.name] = (
-            row,
-            Mark(x, node.op, y, _BOX_WIDTH, _BOX_HEIGHT, short, node.name),
-        )
+        rows[node.name] = row
+        boxes[node.name] = Mark(x, node.op, y, _BOX_WIDTH, _BOX_HEIGHT, short, node.name)
         for source, span in ((boxes[name], row - rows[name]) for name in sources):
             if span == 1:
                 arrows.append(
@@ -189,11 +187,9 @@ def culprit_drawing(culprit: Culprit) -> Drawing:
                     f"{source.y + _BOX_HEIGHT}L{x + _BOX_WIDTH / 2} {y}"
                 )
             else:
-                side, start, end = (
-                    x - min(margin, 14 * span),
-                    source.y + _BOX_HEIGHT / 2,
-                    y + _BOX_HEIGHT / 2,
-                )
+                side = x - min(margin, 14 * span)
+                start = source.y + _BOX_HEIGHT / 2
+                end = y + _BOX_HEIGHT / 2
                 arrows.append(f"M{source.x} {start}C{side} {start} {side} {end} {x} {end}")
     width = max((box.x + box.width for box in boxes.values()), default=0) + 2
     height = max((box.y + box.height for box in boxes.values()), default=0) + 2

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from epaudit.base.text import BY_URGENCY, joined, some_of, tally
+from epaudit.base import joined, some_of
+from epaudit.base.text import BY_URGENCY, tally
 from epaudit.records import Audit, Audits, TargetResult, Verdict
 from epaudit.report.facts import audit_facts
 from epaudit.report.words import Table, title_of

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from epaudit.base.text import some_of
+from epaudit.base import some_of
 from epaudit.records import Figures, Repair
 from epaudit.report import words
 from epaudit.report.snippets import snippets

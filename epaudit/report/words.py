@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from epaudit.base.text import counted, shape_text, some_of
+from epaudit.base import counted, shape_text, some_of
 from epaudit.records import (
     Audit,
     Bisection,
@@ -66,15 +66,9 @@ def megabytes(size: int | None) -> str:
 
 
 def milliseconds(value: float | None) -> str:
-    return (
-        ""
-        if value is None
-        else f"{value:,.0f} ms"
-        if value >= 100
-        else f"{value:.3g} ms"
-        if value >= 0.1
-        else f"{value:.2f} ms"
-    )
+    if value is None:
+        return ""
+    return f"{value:{',.0f' if value >= 100 else '.3g' if value >= 0.1 else '.2f'}} ms"
 
 
 def share_text(share: float) -> str:

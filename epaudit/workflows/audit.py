@@ -7,8 +7,7 @@ from msgspec import Struct
 
 from epaudit.backends import Run, Runner, Target, Workload
 from epaudit.backends.engines import REPLACED, with_cache
-from epaudit.base import ledger, progress, replace
-from epaudit.base.threads import mapped
+from epaudit.base import ledger, mapped, progress, replace
 from epaudit.explain.copies.converter import examine_copy
 from epaudit.explain.examination import examine_graph
 from epaudit.explain.finding import Check, Gaps, IsNews

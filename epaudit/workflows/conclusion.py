@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from epaudit.base.text import joined
+from epaudit.base import joined
 from epaudit.records import TargetResult, Verdict
 
 
 def names_of(results: Sequence[TargetResult]) -> str:
-    """Their labels, as a list in a sentence."""
     return joined(result.target for result in results)
 
 

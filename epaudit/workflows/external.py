@@ -8,8 +8,7 @@ import numpy as np
 from epaudit.backends import Run, Runner, Workload, read_values
 from epaudit.backends.planning import parse_precision, target_named
 from epaudit.backends.worker import wire
-from epaudit.base import EpauditError, replace
-from epaudit.base.text import listed
+from epaudit.base import EpauditError, listed, replace
 from epaudit.inputs import images
 from epaudit.inputs.adapt import fit_type, to_array
 from epaudit.inputs.sources import Gatherer, Given, read_declared

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from epaudit.backends import Runner, read_values
-from epaudit.base import EpauditError, replace
-from epaudit.base.threads import mapped
+from epaudit.base import EpauditError, mapped, replace
 from epaudit.explain.finding import Check
 from epaudit.judge import Case, Judgement
 from epaudit.judge.answers.tasks import Answers
@@ -68,10 +67,8 @@ def distances(runner: Runner, case: Case, checks: Sequence[Check]) -> tuple[Dist
                 yield measure(flatten(first[name]), flatten(second[name])).relative
 
     def between(pair: tuple[Check, Check]) -> Distance | None:
-        found, (first, second) = (
-            list(errors(*(c.judgement for c in pair))),
-            (c.target.label for c in pair),
-        )
+        found = list(errors(*(c.judgement for c in pair)))
+        (first, second) = (c.target.label for c in pair)
         largest = None if None in found else max(filter(None, found), default=0.0)
         return Distance(first=first, second=second, relative_error=largest) if found else None
 

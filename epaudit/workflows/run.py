@@ -39,7 +39,6 @@ class Program:
         self.stopped = False
 
     def run(self, command: Sequence[str]) -> None:
-        """Run a command to its end."""
         self.status, self.stopped = run_program(command, with_capture(os.environ, self.setting))
 
     @contextmanager
@@ -83,14 +82,10 @@ class Program:
         runner = self.runner
         runner.builds.clear()
         audited, audit, options = audit_session(runner, session, self.status, self.options)
-        audit, model = (
-            redacted(runner, audited, self._with_status(audit)),
-            audited.case.model.source,
-        )
-        stem, lasts = (
-            free_stem(session.name, self.folders),
-            not model.path.is_relative_to(runner.store.folder),
-        )
+        audit = redacted(runner, audited, self._with_status(audit))
+        model = audited.case.model.source
+        stem = free_stem(session.name, self.folders)
+        lasts = not model.path.is_relative_to(runner.store.folder)
         if options.output and has_run(audited):
             copy = None if lasts else copy_model(model, options.output / stem)
             save_baseline(

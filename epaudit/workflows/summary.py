@@ -6,9 +6,7 @@ from functools import partial
 
 from epaudit.backends import Runner
 from epaudit.backends.survey import fingerprint_of
-from epaudit.base import replace
-from epaudit.base.text import listed
-from epaudit.base.threads import mapped
+from epaudit.base import listed, mapped, replace
 from epaudit.explain.finding import Check
 from epaudit.judge import Case
 from epaudit.judge.answers.tokens import generation_of

@@ -17,8 +17,8 @@ from epaudit.backends.ort.settings import (
 from epaudit.backends.run import Run
 from epaudit.backends.runner import Runner
 from epaudit.backends.target import TF32, Target
+from epaudit.base import shape_text
 from epaudit.base.privacy import without_identity
-from epaudit.base.text import shape_text
 
 
 def advice(runner: Runner, faulty: Run, clean: Run) -> str:

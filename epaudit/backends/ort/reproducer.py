@@ -15,7 +15,7 @@ from epaudit.backends.ort.settings import installed, settings_of, variables_of
 from epaudit.backends.run import Run
 from epaudit.backends.runner import Runner
 from epaudit.backends.target import Target
-from epaudit.base.text import shape_text
+from epaudit.base import shape_text
 from epaudit.model.values import Array
 
 

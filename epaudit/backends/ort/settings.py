@@ -17,8 +17,7 @@ from epaudit.backends.run import Call
 from epaudit.backends.runner import Runner
 from epaudit.backends.target import Target, Variables
 from epaudit.backends.values import dynamic_shapes
-from epaudit.base import replace
-from epaudit.base.text import shape_text
+from epaudit.base import replace, shape_text
 from epaudit.records import Precision
 
 # Keys of a target's `session`. The last two are no attributes of SessionOptions.
@@ -38,12 +37,10 @@ _LEAN = {
 
 
 def installed(runner: Runner, target: Target) -> Installation:
-    """What the target's environment has."""
     return installation_of(runner.pool.hello(target))
 
 
 def is_on(text: str | None) -> bool:
-    """Whether an option's value turns it on."""
     return (text or "0").lower() not in ("0", "false")
 
 

@@ -88,10 +88,8 @@ def diagnosed(runner: Runner, run: Run) -> Run:
 def why_not_started(runner: Runner, run: Run, failure: Failure) -> tuple[str, str]:
     """A reason, and a fix where a rule knows one."""
     machine, target = describe_machine(runner.graphics(), None), run.target
-    runtime, device = (
-        run.runtime or runner.runtime(target),
-        own_options(target).get("device_id", "0"),
-    )
+    runtime = run.runtime or runner.runtime(target)
+    device = own_options(target).get("device_id", "0")
     facts = rules.Facts(machine, runtime, provider_named(target.provider), failure, device)
     return rules.why_not_started(facts)
 

@@ -14,8 +14,7 @@ from epaudit.backends.ort.providers import CPU, Installation, installation_of
 from epaudit.backends.ort.settings import DIMENSIONS, DISABLED, LEVEL, disabled_in, installed
 from epaudit.backends.runner import Runner
 from epaudit.backends.target import Target
-from epaudit.base import EpauditError, replace
-from epaudit.base.text import listed, suggestion
+from epaudit.base import EpauditError, listed, replace, suggestion
 from epaudit.inputs.samples import dimension_names
 from epaudit.model.signature import input_slots
 

@@ -42,7 +42,6 @@ class AnyTypeSession(Session):
     """Also returns the element types that numpy lacks."""
 
     def run(self, feed: Values) -> list[Any]:
-        """One plain call."""
         types = [wire.dtype_name(v.type[len("tensor(") : -1]) for v in self.session.get_outputs()]
         if wire.FOREIGN.keys().isdisjoint(types):
             return super().run(feed)

@@ -56,7 +56,6 @@ def is_wrong(name: str, got: Any, expected: Any, limit: dict[str, Any], quiet: b
 
 
 def load(file: str) -> dict[str, Any]:
-    """The arrays of a .npz file."""
     import numpy as np
 
     with np.load(HERE / file) as arrays:

@@ -73,7 +73,6 @@ class Session:
         return results
 
     def run(self, feed: Values) -> list[Any]:
-        """One plain call."""
         return list(self.session.run(self.names, feed, self.quiet))
 
     def _keep(self, values: Values) -> None:

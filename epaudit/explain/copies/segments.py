@@ -7,9 +7,8 @@ from collections.abc import Iterable, Sequence
 from onnx import NodeProto
 
 from epaudit.backends import Cure, Target, Workload, read_values
-from epaudit.base import progress, replace
+from epaudit.base import progress, replace, some_of
 from epaudit.base.subsets import minimise
-from epaudit.base.text import some_of
 from epaudit.explain.copies.survey import Survey
 from epaudit.explain.copies.switchboard import Switchboard
 from epaudit.explain.finding import Finding
@@ -106,11 +105,9 @@ def _computing(pairing: Pairing, parts: list[Segment]) -> tuple[tuple[NodeProto,
 
 def costliest(survey: Survey, unstable: Judgement, target: Target) -> Finding:
     """Of a copy that is right, and too far off. The layers are weighed on the target."""
-    shown, pairing, lossy = (
-        Finding(survey.case, unstable, "converter"),
-        survey.pairing,
-        survey.lossy,
-    )
+    shown = Finding(survey.case, unstable, "converter")
+    pairing = survey.pairing
+    lossy = survey.lossy
     kind = "quantisation" if survey.case.limits.quantised else "precision"
     if not lossy:
         return replace(shown, cure=Cure("sensitive", "the model itself magnifies rounding"))

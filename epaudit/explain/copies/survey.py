@@ -77,7 +77,6 @@ class Survey:
         return [s for s in right if self.is_quantised(s) or self.rounding(s) != "fp32"]
 
     def is_quantised(self, segment: Segment) -> bool:
-        """Whether its nodes in the copy are."""
         return quantises(self.pairing.copy.nodes(segment.nodes))
 
     def rounding(self, segment: Segment) -> Rounding:

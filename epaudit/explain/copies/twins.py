@@ -76,9 +76,7 @@ def _twin(distances: Mapping[str, float], likely: list[str], op: str, original: 
     if named := [n for n in likely if n in near or (n in distances and least > _NEAR)]:
         return min(named, key=distances.__getitem__)
     cutter = original.cutter
-    if (
-        least > 1e-6
-    ):  # else they are equal here, as a Relu's two sides can be, and may not be always
+    if least > 1e-6:  # else they may only be equal here, as a Relu's two sides can be
         near = [name for name in near if distances[name] <= 1.05 * least]
     if near[1:]:
         near = [
@@ -113,10 +111,8 @@ def guessed(
     pairing: Pairing, wrong: Iterable[Segment], ours: Probes, theirs: Probes
 ) -> dict[str, str]:
     """Behind a fault, values no longer match. There, nodes that read the same values are paired."""
-    anchors, (copy, original) = (
-        dict(pairing.anchors),
-        (pairing.copy.cutter, pairing.original.cutter),
-    )
+    anchors = dict(pairing.anchors)
+    (copy, original) = (pairing.copy.cutter, pairing.original.cutter)
     for segment in wrong:
         free = {
             name: {n for n in original.reads[index] if n in theirs.shapes}
@@ -125,10 +121,8 @@ def guessed(
             if name in theirs.shapes and name != segment.twin
         }
         for index in segment.nodes[:-1]:
-            node, sources = (
-                copy.nodes[index],
-                {anchors.get(n) for n in copy.reads[index] if n in ours.shapes},
-            )
+            node = copy.nodes[index]
+            sources = {anchors.get(n) for n in copy.reads[index] if n in ours.shapes}
             for name in (each for each in node.output if each in ours.shapes):
                 same = [
                     n

@@ -54,10 +54,8 @@ class _Export:
     def __init__(self, runner: Runner, case: Case, script: Script) -> None:
         self.runner, self.case, self.script = runner, case, script
         self.loop = Loop(runner, case.model, script.wiring)
-        self.stages, self.rerun = (
-            self.loop.stages(case.model.reference),
-            Rerun.of(self.loop, script),
-        )
+        self.stages = self.loop.stages(case.model.reference)
+        self.rerun = Rerun.of(self.loop, script)
 
     def difference(self) -> Finding | None:
         """Raises ValueError, with the reason, where the two cannot be compared."""

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from epaudit.backends import Call, Cure, OutOfTime, RunFailed, Runner
-from epaudit.base import progress, replace
-from epaudit.base.text import some_of
+from epaudit.base import progress, replace, some_of
 from epaudit.explain.causes import find_cause
 from epaudit.explain.copies.converter import examine_copy
 from epaudit.explain.examination import examine_graph, explained

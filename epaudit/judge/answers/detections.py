@@ -44,7 +44,6 @@ class Detections:
 
     @property
     def changed(self) -> bool:
-        """Whether any is not on both sides."""
         return bool(self.relabelled or self.lost or self.new)
 
     def __str__(self) -> str:
@@ -56,7 +55,6 @@ class Detections:
         return f"{noun}: {changes}; the best of those scores {self.best:.3g}"
 
     def add(self, layout: Layout, expected: Arrays, got: Arrays) -> None:
-        """Take in one sample."""
         first, second = (_items(layout.read(side)) for side in (expected, got))
         for ours, theirs in zip(first, second, strict=False):
             found = _detected(ours, layout.raw)

@@ -20,7 +20,6 @@ class Classes:
 
     @property
     def changed(self) -> bool:
-        """Whether any top-1 did."""
         return bool(self.moved)
 
     def __str__(self) -> str:
@@ -54,7 +53,6 @@ class Embeddings:
 
     @property
     def changed(self) -> bool:
-        """Whether any points another way."""
         return bool(self.turned)
 
     def __str__(self) -> str:
@@ -85,7 +83,6 @@ class Mask:
 
     @property
     def changed(self) -> bool:
-        """Whether any pixel has another label."""
         return bool(self.moved)
 
     def __str__(self) -> str:

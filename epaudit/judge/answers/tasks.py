@@ -34,7 +34,6 @@ class Answers:
         self._rows: dict[tuple[str, RowKind], tuple[Classes | Embeddings, ...]] = {}
 
     def add(self, expected: Values, got: Values, inputs: Values) -> None:
-        """Take in one sample."""
         theirs = _numbers(got)
         ours = {name: array for name, array in _numbers(expected).items() if name in theirs}
         with np.errstate(all="ignore"):

@@ -22,7 +22,6 @@ class Outcome(NamedTuple):
 
     @property
     def title(self) -> str:
-        """What a person calls it."""
         return self.job.name + f" on {self.machine}" * bool(self.machine)
 
 

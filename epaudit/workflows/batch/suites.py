@@ -14,8 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from epaudit.backends.planning import parse_target, target_named
-from epaudit.base import EpauditError, hub, replace
-from epaudit.base.text import suggestion
+from epaudit.base import EpauditError, hub, replace, suggestion
 from epaudit.options import KnownFault, Options, options_for, spellings
 
 _SEVERAL = str | list[str]
@@ -174,14 +173,8 @@ class _Reader:
         for key, value in keywords.items():
             try:
                 options_for("compare" if key == "latency" else "record", **{key: value})
-                specs = (
-                    value
-                    if key == "targets"
-                    else [e.target for e in value]
-                    if key == "known"
-                    else ()
-                )
-                for spec in specs:
+                specs = [entry.target for entry in value] if key == "known" else []
+                for spec in value if key == "targets" else specs:
                     target_named(parse_target(spec).provider, {})
             except EpauditError as error:
                 raise self._mistake(key, str(error)) from error

@@ -47,7 +47,6 @@ class Parcel:
         return self.add(model.path, [*model.data_files, *beside], model.home)
 
     def add_source(self, source: Any) -> Any:
-        """One of --inputs or --outputs."""
         if isinstance(source, Mapping):
             return source
         name, path = split_source(source)

@@ -53,6 +53,5 @@ def audit(job: bytes, files: dict[str, list[Any]]) -> tuple[dict[str, str], byte
                 file.writelines(map(ray.get, chunks))
         outcome = attempted(pickle.loads(job), runner)
         recorded = RECORDED.read_bytes() if RECORDED.exists() else b""
-    return {"audit": outcome.audit.to_json()} if outcome.audit else {
-        "error": outcome.error
-    }, recorded
+    result = {"audit": outcome.audit.to_json()} if outcome.audit else {"error": outcome.error}
+    return result, recorded

@@ -15,7 +15,6 @@ class Candidate(Struct, frozen=True):
     edits: tuple[Edit, ...] = ()
 
     def after(self, edit: Edit, target: Target) -> "Candidate":
-        """With one more edit."""
         return Candidate(target, (*self.edits, edit))
 
 
@@ -31,11 +30,9 @@ class Goal(Struct, frozen=True):
         return replace(self.case, copy=candidate.target.network)
 
     def check(self, candidate: Candidate) -> Judgement:
-        """Run it."""
         return check(self.runner, self.of(candidate), candidate.target)
 
     def is_met(self, seen: Judgement) -> bool:
-        """Whether nothing is left to repair."""
         return seen.verdict.clean and not self.missed(seen)
 
     def missed(self, seen: Judgement) -> list[Call]:
@@ -61,7 +58,6 @@ class Goal(Struct, frozen=True):
         return None if seen.failure or None in errors else max(filter(None, errors), default=0.0)
 
     def figures(self, seen: Judgement, size: int) -> Figures:
-        """Of one run of a file."""
         latency, error = seen.run.cost.latency_ms if seen.run.cost else None, self.worst_error(seen)
         return Figures(verdict=seen.verdict, relative_error=error, size=size, latency_ms=latency)
 

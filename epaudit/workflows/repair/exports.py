@@ -5,9 +5,8 @@ from pathlib import Path
 
 from epaudit.backends import RunFailed, Runner, Target, read_values
 from epaudit.backends.planning import target_named
-from epaudit.base import EpauditError, progress, replace
+from epaudit.base import EpauditError, counted, progress, replace
 from epaudit.base.files import replacing
-from epaudit.base.text import counted
 from epaudit.explain.loops.steps import stored_calls, telling_samples, usual_samples
 from epaudit.generation.export import Export, open_model
 from epaudit.judge import judge
@@ -63,10 +62,8 @@ def _with_graphs(
     """Fills the folder. A setting that one graph needs is given to them all."""
     runner, case, model, script = goal.runner, goal.case, goal.case.tested.source, goal.case.script
     assert script and isinstance(model, Export)
-    original, backend = (
-        case.model.source if case.copy else None,
-        target_named(repair.provider, {}).backend,
-    )
+    original = case.model.source if case.copy else None
+    backend = target_named(repair.provider, {}).backend
     try:  # without the first step of the batch, whose outputs for the padding mean nothing
         parts = stored_calls(
             runner, case, [n for n in samples if n % script.steps or not script.place(n)[0].width]

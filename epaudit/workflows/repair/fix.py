@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from epaudit.backends import Runner
-from epaudit.base import EpauditError, replace
+from epaudit.base import EpauditError, counted, replace, some_of
 from epaudit.base.files import check_destinations, replacing
-from epaudit.base.text import counted, some_of
 from epaudit.explain.finding import Check
 from epaudit.generation.export import Export
 from epaudit.inputs.variations import Variation

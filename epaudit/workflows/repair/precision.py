@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from epaudit.backends import Call, Runner, Target
-from epaudit.base import progress, replace
-from epaudit.base.text import counted
+from epaudit.base import counted, progress, replace
 from epaudit.explain.copies.segments import broken, differing
 from epaudit.explain.copies.survey import Survey
 from epaudit.explain.copies.switchboard import Switchboard
@@ -91,10 +90,8 @@ def in_fp32(target: Target) -> Target:
 def _with_its_half(runner: Runner, target: Target, keep: Sequence[str]) -> Pairing:
     """A graph beside its conversion, divided at the values that the target's fusions leave."""
     model, dtypes = target.network.graph, runner.dtypes(target.network)
-    original, cutter = (
-        Side(Cutter(model), dtypes),
-        Cutter(halved(model, dtypes, runner.store, set(keep))),
-    )
+    original = Side(Cutter(model), dtypes)
+    cutter = Cutter(halved(model, dtypes, runner.store, set(keep)))
     halves = {name: original_name(name) for name in cutter.made_by if name != original_name(name)}
     left = target.backend.unfused(runner, target)
     anchors = {

@@ -7,8 +7,7 @@ from msgspec import Struct
 from epaudit.backends import Runner, Target
 from epaudit.backends.networks import edited
 from epaudit.backends.planning import plan_network
-from epaudit.base import progress, replace
-from epaudit.base.text import counted
+from epaudit.base import counted, progress, replace
 from epaudit.judge import Judgement, judge
 from epaudit.model.adapting import adapted
 from epaudit.model.load import Model, load_model

@@ -4,8 +4,7 @@ import time
 from contextlib import suppress
 
 from epaudit.backends import OutOfTime, Run, RunFailed, Runner, Workload
-from epaudit.base import progress, replace
-from epaudit.base.text import some_of
+from epaudit.base import progress, replace, some_of
 from epaudit.explain.copies.converter import copy_run
 from epaudit.explain.finding import Check, Finding
 from epaudit.explain.investigation import investigate

@@ -19,7 +19,6 @@ _MOVED = 0.02  # of a value, and so far more than any rounding that is repaired
 
 
 def held_back(case: Case) -> list[Call]:
-    """Of the case's own samples."""
     return list(case.samples[_HELD_BACK - 1 :: _HELD_BACK])
 
 

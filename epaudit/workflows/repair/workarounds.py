@@ -7,8 +7,7 @@ from msgspec import Struct
 from onnx import ModelProto, NodeProto
 
 from epaudit.backends import Cure, Network, RunFailed, Runner, Target
-from epaudit.base import progress, replace
-from epaudit.base.text import counted, some_of
+from epaudit.base import counted, progress, replace, some_of
 from epaudit.explain.finding import Finding
 from epaudit.judge import Case, Judgement, check
 from epaudit.model import graph
@@ -58,11 +57,9 @@ def worked_around(runner: Runner, candidate: Candidate, fault: Finding) -> Candi
 
 
 def _ways(runner: Runner, model: Network, fault: Finding) -> Iterator[_Way]:
-    given, cure, nodes = (
-        fault.target,
-        fault.cure,
-        [n for n in fault.nodes if n.op_type != "Constant"],
-    )
+    given = fault.target
+    cure = fault.cure
+    nodes = [n for n in fault.nodes if n.op_type != "Constant"]
     nodes = nodes if len(nodes) <= _MOST_NODES else []
     kinds = {node.op_type for node in nodes}
     twins = [node for node in graph.all_nodes(model.graph.graph) if node.op_type in kinds]

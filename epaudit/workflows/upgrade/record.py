@@ -21,7 +21,6 @@ from epaudit.workflows.upgrade.baseline import (
 
 
 def has_run(audited: Audited) -> bool:
-    """Whether there is anything to record."""
     return any(not c.is_given and c.verdict is not Verdict.SKIPPED for c in audited.checks)
 
 

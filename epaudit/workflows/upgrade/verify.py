@@ -9,8 +9,7 @@ import numpy as np
 from epaudit.backends import Call, Run, Runner, Target, Workload
 from epaudit.backends.planning import name_of_provider, parse_target
 from epaudit.backends.values import read_value
-from epaudit.base import EpauditError, replace
-from epaudit.base.text import listed
+from epaudit.base import EpauditError, listed, replace
 from epaudit.explain.finding import Check
 from epaudit.generation.export import Export
 from epaudit.generation.prompts import Prompt, Prompts

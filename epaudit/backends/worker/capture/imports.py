@@ -45,7 +45,6 @@ class Capture:
         self.undo.append(lambda: sys.meta_path.remove(self))
 
     def stop(self) -> None:
-        """Put everything back."""
         while self.undo:
             self.undo.pop()()
 

@@ -42,7 +42,6 @@ class Log:
 
     @property
     def calls(self) -> int:
-        """How many have begun."""
         return self._counts[0]
 
     def update(self, **facts: Any) -> None:
@@ -51,7 +50,6 @@ class Log:
         _write_json(self.folder / "session.json", self.facts)
 
     def close(self) -> None:
-        """Let go of the folder."""
         self._shared.close()
 
     def begin(self, shapes: Any) -> tuple[int, bool]:
