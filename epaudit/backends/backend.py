@@ -28,6 +28,7 @@ class Cure(Struct, frozen=True):
     target: Target | None = None
     change: str = ""  # the experiment, in words
     specific: bool = False  # it touches this fault alone, and so would leave another standing
+    is_reference: bool = False  # its target is the reference in all but name
     tensor: str | None = None
     optimizers: tuple[str, ...] = ()
 

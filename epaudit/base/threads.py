@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 A = TypeVar("A")
 T = TypeVar("T")
+Leave = Callable[[], None]
 
 
 def outcome(job: Future[T]) -> T:
@@ -33,6 +34,21 @@ def mapped(job: Callable[[A], T], items: Sequence[A], threads: int) -> Iterator[
         raise
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def staggered(job: Callable[[A, Leave], T], items: Sequence[A], places: int) -> Iterator[T]:
+    """As `mapped`. A job starts once the one so many `places` before it has left, or has ended."""
+    left = [threading.Event() for _ in items]
+
+    def in_turn(number: int) -> T:
+        try:
+            if number >= places:
+                left[number - places].wait()
+            return job(items[number], left[number].set)
+        finally:
+            left[number].set()
+
+    return mapped(in_turn, range(len(items)), places + 1)
 
 
 class Lanes:

@@ -39,7 +39,15 @@ def find_cause(tests: Experiments) -> Cure | None:
 
 
 def _first_that_cures(tests: Experiments, cures: Iterable[Cure]) -> Cure | None:
-    return next((c for c in cures if c.target and tests.cures(c.change, c.target)), None)
+    case = tests.case
+    is_answered = case.has_own_answers and not case.copy and len(case.workload.calls) == 1
+    for cure in cures:
+        if cure.is_reference and is_answered:  # that run gave the right answers
+            tests.note(cure.change, "cured")
+            return cure
+        if cure.target and tests.cures(cure.change, cure.target):
+            return cure
+    return None
 
 
 def _settings(tests: Experiments) -> Cure | None:

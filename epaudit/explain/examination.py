@@ -69,7 +69,7 @@ def _with_faults(runner: Runner, case: Case, each: Check) -> Check:
         seen = replace(seen, run=replace(seen.run, target=seen.run.target.uncached))
     with progress.task(label):
         progress.say(f"explaining {label}")
-        if seen.verdict is Verdict.DIVERGED and seen.worst and seen.worst.basis == "envelope":
+        if seen.worst and seen.worst.basis == "envelope" and not case.model.is_heavy:
             with suppress(OutOfTime):  # a gross fault has had one rounded run, which must repeat
                 call = seen.run.workload.calls[seen.worst_call]
                 envelope_of(runner, case).draw(call, seen.run.target.rounding, Step(0))

@@ -23,8 +23,7 @@ from epaudit.model.values import Array
 from epaudit.options import Options
 
 _CONCURRENT_ROUNDS = 8  # threads must meet several times for a race to show
-_REPEATS = 10  # of a light first sample. Any other is run once more, unless the model is vast
-_VAST_BYTES = 256 << 20
+_REPEATS = 10  # of a light first sample. Any other is run once more, unless the model is heavy
 _PROPOSALS, _FEW_PROPOSALS = 2000, 300  # of sizes, for a small model and for any other
 
 
@@ -137,7 +136,7 @@ def _rejected(sample: Sample, slots: list[Slot], failure: Failure) -> EpauditErr
 def _steadied(runner: Runner, run: Run) -> tuple[Run, frozenset[str]]:
     """The first sample is run again. If it changes, the reference goes on with one thread."""
     network, first = run.target.network, run.workload.calls[0]
-    count = _REPEATS if network.is_small else network.source.size < _VAST_BYTES
+    count = _REPEATS if network.is_small else int(not network.is_heavy)
     count = min(count, 1) if elements(first) > 1 << 22 else count
     again = runner.run(network.reference, Workload((first,) * count))
     varying = frozenset().union(*(unsteady(run.outputs[0], file) for file in set(again.outputs)))

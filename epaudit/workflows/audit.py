@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from epaudit.backends import Run, Runner, Target, Workload
 from epaudit.backends.engines import REPLACED, with_cache
-from epaudit.base import ledger, mapped, progress, replace
+from epaudit.base import ledger, progress, replace
+from epaudit.base.threads import Leave, staggered
 from epaudit.explain.copies.converter import examine_copy
 from epaudit.explain.examination import examine_graph
 from epaudit.explain.finding import Check, Gaps, IsNews
@@ -18,7 +19,7 @@ from epaudit.options import Options
 from epaudit.records import Verdict
 
 # How often the first call is made again: for a fault that comes and goes, and for a latency.
-_REPEATS, _FEW_REPEATS = 10, 3
+_REPEATS, _FOR_A_LATENCY = 10, 3
 _LIGHT_MODEL, _LIGHT_VALUES = 16 << 20, 4 << 20  # bytes
 
 
@@ -43,8 +44,8 @@ def audit(
     done: dict[str, Check] = {}
     for wave in waves(targets):
         checked = partial(_checked, runner, case, options.latency)
-        width = runner.abreast(case.tested)
-        done |= {each.target.label: each for each in mapped(checked, wave, width)}
+        found = staggered(checked, wave, runner.abreast(case.tested))
+        done |= {each.target.label: each for each in found}
     checks = [done[target.label] for target in targets]
     for run in case.given:
         checks.append(Check(run.target, judge(runner, case, run, partial=True), is_given=True))
@@ -66,13 +67,15 @@ def measured(runner: Runner, case: Case, target: Target, alone: bool) -> Run:
     first = (*case.workload.calls[0].inputs, case.answers.outputs[0])
     is_light = target.traits.gpu or case.tested.source.size < _LIGHT_MODEL
     is_light = is_light and sum(file.stat().st_size for file in first) < _LIGHT_VALUES
-    repeats = _REPEATS if is_light else _FEW_REPEATS
+    repeats = _REPEATS if is_light else _FOR_A_LATENCY if alone else 1
     return run_on(runner, case, target, partial(runner.measure, repeats=repeats, alone=alone))
 
 
-def _checked(runner: Runner, case: Case, alone: bool, asked: Target) -> Check:
+def _checked(runner: Runner, case: Case, alone: bool, asked: Target, leave: Leave) -> Check:
     def tried(target: Target) -> tuple[Judgement, Verdict]:
-        seen = judge(runner, case, _diagnosed(runner, measured(runner, case, target, alone)))
+        run = _diagnosed(runner, measured(runner, case, target, alone))
+        leave()  # the next target may run while this one is judged
+        seen = judge(runner, case, run)
         return seen, seen.verdict
 
     with progress.task(asked.label):

@@ -79,6 +79,7 @@ def plan_subject(runner: Runner, model: Model, original: Model | None, options: 
         warnings += target.backend.vetted(runner, target)
     for target in waves(targets)[0][: runner.abreast(right)]:
         runner.build_ahead(target)
+    runner.start(lambda: model.info)  # and its hash takes a while too
     return Subject(right, copy, tuple(targets), tuple(dict.fromkeys(warnings)))
 
 

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import epaudit
+from epaudit.backends import Runner
+from epaudit.backends.ort.settings import UNOPTIMISED
 from epaudit.base.threads import Lanes
 from epaudit.model.examples import normalisation
 
@@ -25,6 +27,24 @@ GELU = graphs.model(
     one=np.float32(1),
     half=np.float32(0.5),
 )
+
+
+@pytest.mark.parametrize(
+    ("session", "is_spared"), [({}, True), ({"enable_mem_pattern": "0"}, False)]
+)
+def test_an_experiment_is_only_spared_where_it_is_the_references_own_run(
+    monkeypatch, session, is_spared
+):
+    sessions, run = [], Runner.run
+
+    def watched(self, target, workload):
+        sessions.extend([target.session] * (not target.is_reference))
+        return run(self, target, workload)
+
+    monkeypatch.setattr(Runner, "run", watched)
+    (result,) = epaudit.compare(normalisation(), targets="cpu", samples=1, session=session).results
+    assert result.faults[0].cause.kind == "optimizer"
+    assert ({**session, **UNOPTIMISED} not in sessions) == is_spared
 
 
 def test_the_fix_that_is_printed_can_be_applied(cli, tmp_path):

@@ -11,6 +11,7 @@ import pytest
 from onnx import numpy_helper
 
 import epaudit
+from epaudit.explain.copies import twins
 
 COPIES = graphs.DATA / "copies"
 
@@ -121,3 +122,32 @@ def test_verify_explains_a_changed_model_beside_the_recorded_one(layers, tmp_pat
     changed = graphs.saved(tmp_path, scaled(graphs.layers(), "first", 1.1), "new.onnx")
     (result,) = epaudit.verify(baseline, changed, allow_model_change=True).results
     assert (result.verdict, result.culprit.nodes) == ("diverged", ("a",))
+
+
+def test_without_an_explanation_a_copy_is_not_matched_with_its_original(tmp_path, monkeypatch):
+    text = "(float[8] x) => (float[8] y) {{ a = Neg(x) y = {}(a) }}"
+    original = graphs.saved(tmp_path, graphs.model(text.format("Tanh")))
+    monkeypatch.setattr("epaudit.explain.copies.survey.anchors_of", None)
+    copy = graphs.model(text.format("Softsign"))
+    (result,) = epaudit.compare(copy, against=original, targets="cpu", explain=False).results
+    assert (result.verdict, result.faults[0].blame, result.culprit) == (
+        "diverged",
+        "converter",
+        None,
+    )
+
+
+def test_matching_compares_each_value_with_a_bounded_number_of_others(tmp_path, monkeypatch):
+    def chain(wrong):
+        steps = (f"v{i + 1} = Add(v{i}, {'b' if i == wrong else 'a'})" for i in range(900))
+        text = f"(float[8] v0) => (float[8] v900) {{ {' '.join(steps)} }}"
+        return graphs.model(text, a=graphs.normal(8) / 100, b=graphs.normal(8, seed=1))
+
+    compared, distances = [], twins._distances
+    monkeypatch.setattr(
+        twins, "_distances", lambda a, b: compared.append(len(b)) or distances(a, b)
+    )
+    original = graphs.saved(tmp_path, chain(None))
+    (result,) = epaudit.compare(chain(600), against=original, targets="cpu", samples=1).results
+    assert result.culprit.nodes == ("v601",)
+    assert max(compared) < 300

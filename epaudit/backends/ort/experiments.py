@@ -60,7 +60,8 @@ def experiments(runner: Runner, target: Target, calls: Sequence[Call]) -> list[C
     found = [Cure("race", f"a race: it goes away with {change}", alone, change, specific=True)]
     if off != target and not target.unoptimised:
         summary = "graph optimisation: it goes away with that off"
-        found.append(Cure("optimizer", summary, off, "graph optimisation off"))
+        is_same = replace(target, unoptimised=True).is_like(target.network.reference)
+        found.append(Cure("optimizer", summary, off, "graph optimisation off", False, is_same))
     return [*found, *_fixed_shapes(target, calls), *_switches(target), *_version(runner, target)]
 
 
