@@ -6,7 +6,7 @@ import graphs
 import pytest
 
 import epaudit
-from epaudit.cli.commands import selftest
+from epaudit.cli.selftest import run_trials
 from epaudit.model.examples import convolution, variance
 
 CONVOLUTION, VARIANCE = convolution(), variance()
@@ -18,7 +18,7 @@ PROVIDERS = [
 
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_the_selftest_holds(provider):
-    result = selftest(provider)
+    result = run_trials(provider)
     assert {trial.holds for trial in result.trials} == {True}
     assert provider in result.fingerprint.runtime.libraries
 
