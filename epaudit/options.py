@@ -202,8 +202,11 @@ class Options:
     outputs_precision: str = _verdict(
         "fp32", "--outputs-precision PRECISION", "what they were made at (default: fp32)",
         commands=_COMPARING)
+    quick: bool = _verdict(
+        False, "--quick", "judge the outputs alone, and not the nodes or the reference",
+        commands=_REPORTING)
     deep: bool | None = _verdict(
-        None, "--deep/--no-deep", "check every node, question the reference, and search for inputs",
+        None, "--deep/--no-deep", "check fused kernels and every sample; search for inputs",
         commands=(*_REPORTING, "fix"), kind=bool)
     deep_budget: float = _verdict(
         60.0, "--deep-budget SECONDS", "default: 60", commands=(*_REPORTING, "fix"))
@@ -261,6 +264,8 @@ class Options:
 
     def __post_init__(self) -> None:
         budgets = self.explain_budget, self.deep_budget, self.budget
+        if self.quick and self.deep:
+            raise EpauditError("--quick leaves out what --deep adds to; give one of them")
         if self.max_error is not None and not 0 < self.max_error < 1:
             raise EpauditError("--max-error is a relative error; give one such as 0.01, for 1%")
         if not self.timeout > 0 or not all(each >= 0 for each in budgets):

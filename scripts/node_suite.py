@@ -63,14 +63,15 @@ def run(options: Options, only: str, jobs: int, isolate: bool) -> Iterator[list[
     return ([target, *(some[column] for column in COLUMNS)] for target, some in counts.items())
 
 
-def _written(folder: Path, only: str) -> Iterator[NodeTest]:
-    def plain(value: Any) -> Any:
-        if isinstance(value, list):
-            return [plain(item) for item in value]
-        if isinstance(value, onnx.TensorProto):
-            return onnx.numpy_helper.to_array(value)
-        return None if value is None else np.asarray(value)
+def plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return None if value is None else np.asarray(value)
 
+
+def _written(folder: Path, only: str) -> Iterator[NodeTest]:
     with warnings.catch_warnings(action="ignore"):
         cases = collect_testcases(None)
     for case in cases:

@@ -31,6 +31,7 @@ class Cure(Struct, frozen=True):
     is_reference: bool = False  # its target is the reference in all but name
     tensor: str | None = None
     optimizers: tuple[str, ...] = ()
+    parts: tuple[tuple["Cure", tuple[NodeProto, ...]], ...] = ()  # where it cures several faults
 
     @classmethod
     def of_optimizers(cls, names: tuple[str, ...], target: Target) -> Self:

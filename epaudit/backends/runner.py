@@ -101,7 +101,7 @@ class Runner(Workspace):
         """What runs onnx.reference. It loads while other work goes on, if it is asked for early."""
         with self._starting:
             if not (self._evaluator and self._evaluator.alive):
-                self._evaluator = self.launch_module("epaudit.backends.evaluator")
+                self._evaluator = self.launch_module("epaudit.backends.spec.evaluator")
             return self._evaluator
 
     def abreast(self, network: Network) -> int:

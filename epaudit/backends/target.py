@@ -48,6 +48,7 @@ class Traits(Struct, frozen=True):
     is_cpu: bool = False  # it has the kernels of the usual reference
     converts: bool = False  # it has no fp16 switch, so the model is converted
     narrow_sums: bool = False  # in fp16 it also accumulates in fp16
+    picks_sums: bool = False  # or it may, in some kernels
     compiles: bool = False  # it makes one kernel of many nodes, in ways that cannot be seen
     tunes: bool = False  # it picks its kernels by timing them, on shapes that it is told
     cache_suffix: str = ""  # of the files in its engine cache

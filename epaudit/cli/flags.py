@@ -22,7 +22,7 @@ STDOUT = "-"
 _AUDITING = ("compare", "record", "verify", "run")
 # These come first in --help, in this order.
 _USUAL = (
-    *("targets", "inputs", "prompt", "fp16", "against", "max_error", "env", "deep"),
+    *("targets", "inputs", "prompt", "fp16", "against", "max_error", "env", "quick", "deep"),
     *("json", "html", "bundle"),
 )
 

@@ -7,9 +7,11 @@ from contextlib import suppress
 from epaudit.backends import OutOfTime, Runner
 from epaudit.base import progress, replace
 from epaudit.explain.elsewhere import cause_elsewhere
-from epaudit.explain.faults import explain, held_to
+from epaudit.explain.faults import cured, explain, held_to
 from epaudit.explain.finding import Check, Finding, Gaps, IsNews
+from epaudit.explain.mending import within_gaps
 from epaudit.explain.nodes import with_nodes
+from epaudit.explain.overflow import hidden_overflows
 from epaudit.explain.search import searched
 from epaudit.judge import Case, Judgement, check
 from epaudit.judge.checks import envelope_of
@@ -26,8 +28,8 @@ _TF32_GAIN, _ONE_ROUNDING = 16, 2.0**-23
 def examine_graph(
     runner: Runner, case: Case, checks: Sequence[Check], options: Options, is_news: IsNews
 ) -> tuple[list[Check], Gaps]:
-    """With what --deep finds, and with each fault explained."""
-    checks, gaps = searched(runner, case, checks, options)
+    """With what lies beyond the outputs, and with each fault explained."""
+    checks, gaps = searched(runner, case, within_gaps(runner, case, checks), options)
     return explained(runner, case, checks, options, is_news), gaps
 
 
@@ -79,10 +81,21 @@ def _with_faults(runner: Runner, case: Case, each: Check) -> Check:
             if finding.source in ("search", "extreme"):
                 with runner.within(_FOR_EXTREMES if finding.source == "extreme" else math.inf):
                     found += held_to(runner, case, explain(runner, finding))
+            elif finding.source == "overflow":
+                found.append(_with_remedy(runner, finding))
             elif finding.source != "nodes":
                 found.append(finding)
         progress.end(each.verdict)
     return replace(each, findings=tuple(found))
+
+
+def _with_remedy(runner: Runner, overflow: Finding) -> Finding:
+    """A clean run of the cure is not enough, where the provider hides what is left."""
+    with suppress(OutOfTime):
+        cure = overflow.cure and overflow.cure.target
+        if cure and not hidden_overflows(runner, overflow.case, cure):
+            return replace(overflow, remedy=cured(runner, overflow.case, cure))
+    return overflow
 
 
 def _harmless_tf32(

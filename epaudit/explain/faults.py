@@ -7,7 +7,7 @@ from onnx import NodeProto
 
 from epaudit.backends import Cure, OutOfTime, Run, RunFailed, Runner, Target
 from epaudit.base import replace
-from epaudit.explain.finding import OUT_OF_TIME, Finding
+from epaudit.explain.finding import OUT_OF_TIME, Finding, Ruling
 from epaudit.explain.investigation import investigate, investigate_another, investigate_unstable
 from epaudit.judge import Case, Judgement, check
 from epaudit.model import graph
@@ -159,6 +159,13 @@ class _Hunt:
         if both and last.cure and cure and cure.target and last.values & latest.values:
             names = (*last.cure.optimizers, *cure.optimizers)
             self.found[-1] = replace(last, cure=Cure.of_optimizers(names, cure.target))
+        elif cure and cure.parts:  # its culprit is that of one of them
+            for part, nodes in cure.parts:
+                one = replace(latest, cure=part)
+                is_located = latest.values & graph.values_of(nodes)
+                self.found.append(
+                    one if is_located else replace(one, ruling=Ruling()).at(nodes, minimal=True)
+                )
         else:
             self.found.append(latest)
 

@@ -15,7 +15,9 @@ from epaudit.judge.varier import Answered
 from epaudit.model import graph
 from epaudit.records import CacheUse, Cause, Culprit, CulpritNode, Experiment, NodeError, Verdict
 
-Source = Literal["outputs", "nodes", "search", "extreme", "converter", "reference"]
+Source = Literal[
+    "outputs", "nodes", "search", "extreme", "converter", "reference", "overflow", "randomness"
+]
 _DRAWN_NODES = 40
 
 
@@ -107,6 +109,7 @@ class Check(Struct, frozen=True):
     is_given: bool = False  # its outputs were made elsewhere, so it cannot be run again
     cache: CacheUse | None = None
     cause: Cause | None = None  # of an error that is no fault of a provider
+    culprit: Culprit | None = None  # where that is the reference's
     nodes_checked: float | None = None  # the share of them, at any depth
     node_errors: tuple[NodeError, ...] = ()
     magnifiers: tuple[tuple[NodeProto, float], ...] = ()  # each with its factor on the error
@@ -129,7 +132,7 @@ class Check(Struct, frozen=True):
     def faults(self, case: Case) -> list[Finding]:
         """Each once, and one even where nothing more is known than that there is one."""
         sources, verdict = {each.source for each in self.findings}, self.judgement.verdict
-        is_open = verdict.fault and not case.copy and "outputs" not in sources
+        is_open = verdict.fault and not case.copy and sources.isdisjoint(["outputs", "reference"])
         is_open = is_open or (verdict.needs_explaining and sources <= {"extreme"})
         found, blamed = [Finding(case, self.judgement)] * is_open, set[str]()
         has_fault = any(f.first.verdict.fault for f in self.findings if f.source != "extreme")

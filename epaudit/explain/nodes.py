@@ -22,6 +22,7 @@ from epaudit.explain.bodies import body_cases
 from epaudit.explain.cuts import Cuts, can_cut
 from epaudit.explain.finding import Check, Finding
 from epaudit.explain.pieces import Pieces, Results, borders, floats_among
+from epaudit.inputs.variations import Variation
 from epaudit.judge import Case, check, margins
 from epaudit.judge.branches import along_branches
 from epaudit.judge.limits import NO_LIMITS
@@ -53,14 +54,31 @@ def with_nodes(runner: Runner, case: Case, each: Check, every: bool) -> Check:
     return each
 
 
-def check_nodes(runner: Runner, case: Case, each: Check, calls: Sequence[Call]) -> Check:
+def with_nodes_briefly(runner: Runner, case: Case, each: Check) -> Check:
+    """On the worst sample, or one item of a generated batch, and without the fused kernels."""
+    call = next(c for c in case.workload.samples if c.sample == each.judgement.sample)
+    if (varier := case.varier) and call == varier.first.call and not varier.variations.light:
+        items = {n: 1 for n, knob in varier.variations.knobs.items() if knob.meaning == "batch"}
+        if one := varier.answer(runner, Variation("a batch of 1", items)):
+            case, call = case.plus([one]), one.call
+    with progress.task(each.target.label):
+        progress.say(f"checking the nodes of {each.target.label}")
+        each = check_nodes(runner, case, each, [call], is_brief=True)
+        progress.end(each.verdict)
+    return each
+
+
+def check_nodes(
+    runner: Runner, case: Case, each: Check, calls: Sequence[Call], is_brief: bool = False
+) -> Check:
     """On each of these calls, for as long as the budget lasts."""
     target = each.judgement.run.target.uncached
     if not can_cut(case, target):
         why = "a .ort model cannot be edited" if not case.model.proto else "it takes no other graph"
         return replace(each, nodes_checked=0, notes=(*each.notes, f"no node was checked: {why}"))
     is_unstable = each.judgement.verdict is Verdict.UNSTABLE
-    survey, done = _Survey(runner, replace(target, binding=target.traits.replays), is_unstable), 0
+    target, done = replace(target, binding=target.traits.replays), 0
+    survey = _Survey(runner, target, is_unstable, is_brief)
     with suppress(OutOfTime):
         for call in calls:
             survey.check(replace(case.on([call]), limits=NO_LIMITS))
@@ -98,11 +116,14 @@ class _Survey:
     For an unstable target, the error's growth is followed between fused kernels too.
     """
 
-    def __init__(self, runner: Runner, target: Target, is_unstable: bool) -> None:
+    def __init__(self, runner: Runner, target: Target, is_unstable: bool, is_brief: bool) -> None:
         self.runner = runner
         self.target = target
         self.is_unstable = is_unstable
         self.is_first = True
+        self.is_brief = is_brief
+        # TF32 has fp16's bits, whose floor settles nearly every node without a rounded run.
+        self.rounding = "fp16" if is_brief and target.rounding == "tf32" else target.rounding
         self.checked: set[str] = set()
         self.wrong: list[Finding] = []
         self.alike: dict[str, None] = {}
@@ -137,7 +158,7 @@ class _Survey:
         names = list(sizes)
         if self.target.traits.compiles or not self._pass(cuts, names, sizes, fused=False):
             self._pass(cuts, names := floats_among(cuts, names), sizes, fused=False)
-        for taps in self._between_fusions(cuts, names):
+        for taps in () if self.is_brief else self._between_fusions(cuts, names):
             if taps != names:
                 self._pass(cuts, taps, sizes, fused=True)
 
@@ -163,7 +184,7 @@ class _Survey:
                 self._skip((cuts.cutter.nodes[i] for each in batch for i in each.nodes), why)
                 continue
             wanted = [each for each in batch if not fused or each.nodes[1:]]
-            results = pieces.judged(wanted, lambda _: self.target.rounding)
+            results = pieces.judged(wanted, lambda _: self.rounding)
             wrong = {p for p in wanted if self._is_wrong(cuts, pieces, p, results.get(p))}
             if self.is_first and (self.is_unstable or not fused):
                 growth += self._trace(cuts, pieces, batch, {} if fused else results, wrong)
@@ -228,7 +249,8 @@ class _Survey:
         wrong: Set[Segment],
     ) -> Growth:
         """Notes the error that has built up at each piece, beside its own."""
-        built_up, growth = _accumulated(cuts, pieces.file), Growth()
+        built_up = {} if self.is_brief and not wrong else _accumulated(cuts, pieces.file)
+        growth = Growth()
         least = 2.0 ** -margins.BITS[self.target.rounding].contraction / 4
         for piece in batch:
             node, after = cuts.cutter.nodes[piece.nodes[-1]], built_up.get(piece.value)
@@ -236,7 +258,9 @@ class _Survey:
                 growth.append(
                     (node, max([least, *(built_up.get(n, 0) for n in piece.reads)]), after)
                 )
-            if (result := results.get(piece)) and (after or piece in wrong):
+            if (result := results.get(piece)) and (
+                after or result.relative_error or piece in wrong
+            ):
                 self.errors.append(
                     NodeError(
                         name=graph.label(node),

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from onnx import GraphProto, ModelProto, NodeProto
 
-from epaudit.backends import Call, Cure, RunFailed, Runner, Workload, read_values
+from epaudit.backends import Call, RunFailed, Runner, Workload, read_values
 from epaudit.backends.target import OWN
 from epaudit.base import EpauditError, replace
 from epaudit.explain import arbiter
@@ -22,9 +22,10 @@ from epaudit.explain.triggers import shrunk, with_trigger
 from epaudit.judge import Case, answered, check, judge
 from epaudit.judge.branches import along_branches
 from epaudit.judge.spread import flatten, measure
-from epaudit.model import graph, operators
+from epaudit.model import graph
 from epaudit.model.cutting import Cutter, with_outputs
 from epaudit.model.signature import Slot
+from epaudit.model.specification import is_specified
 from epaudit.model.values import name_of
 from epaudit.records import Verdict
 
@@ -36,6 +37,7 @@ _LARGEST_WEIGHT = 1 << 21
 def questioned(runner: Runner, case: Case, gaps: Gaps) -> Iterator[Finding]:
     """Each ruling has the right values of its culprit. What nothing settles goes into `gaps`."""
     if case.model.proto is None:
+        gaps.missed.append("the reference's own nodes")
         return
     if found := _by_another_release(runner, case, gaps):
         yield found
@@ -60,7 +62,7 @@ def _by_another_release(runner: Runner, case: Case, gaps: Gaps) -> Finding | Non
     ruling = arbiter.rule(runner, found.smallest) if found.nodes else Ruling()
     if ruling.side == "reference":
         words = f"onnx.reference and ONNX Runtime {theirs} agree with each other"
-        return _convicted(found, ours, replace(ruling, words=words))
+        return replace(found, ruling=replace(ruling, words=words))
     if ruling.side == "unknown":
         where = ", ".join(found.culprit.nodes[:3]) if found.culprit else "the outputs"
         given = f", given {found.trigger}" if found.provoked_by else ""
@@ -69,11 +71,6 @@ def _by_another_release(runner: Runner, case: Case, gaps: Gaps) -> Finding | Non
             "is right"
         )
     return None
-
-
-def _convicted(found: Finding, version: str, ruling: Ruling) -> Finding:
-    summary = f"the CPU kernel of ONNX Runtime {version}, which the reference runs too"
-    return replace(found, cure=Cure("shared", summary), ruling=ruling)
 
 
 class _Specification:
@@ -88,7 +85,7 @@ class _Specification:
         usable = [
             node
             for node in cutter.nodes
-            if operators.is_specified(node, opset)
+            if is_specified(node, opset)
             and node.output[0] in cutter.variable - known
             and runner.dtypes(self.flat).get(node.output[0]) in ("float32", "float64")
             and large.isdisjoint(node.input)
@@ -124,7 +121,7 @@ class _Specification:
         if (run := runner.run(self._tapped, Workload((call,)))).failure:
             return
         (ours,) = run.outputs
-        theirs = arbiter.by_the_book(runner, self._listed, ours)
+        theirs = arbiter.each_node(runner, self._listed, ours)
         for node in list(nodes) if theirs else ():
             assert theirs
             expected, got = (read_values(file, node.output[:1]) for file in (theirs, ours))
@@ -151,4 +148,4 @@ class _Specification:
             return None
         found = Finding(self.case.on([call]), fault).at([node], Finding(cut, fault), minimal=True)
         ruling = Ruling("reference", "onnx.reference gives other values, in float64", right)
-        return _convicted(found, runner.runtime(alone.reference).version, ruling)
+        return replace(found, ruling=arbiter.with_detail(found.smallest, ruling))

@@ -22,7 +22,7 @@ from epaudit.base.subsets import salvaged
 from epaudit.explain.cuts import Cuts
 from epaudit.judge.draws import GraphDraws
 from epaudit.judge.envelope import Envelope
-from epaudit.judge.limits import NO_LIMITS
+from epaudit.judge.limits import NO_LIMITS, Limits
 from epaudit.judge.output import judge_outputs
 from epaudit.judge.spread import is_continuous
 from epaudit.model import graph
@@ -39,6 +39,7 @@ class Pieces:
 
     def __init__(self, runner: Runner, original: Network, pairing: Pairing, values: Call) -> None:
         self.runner, self.original, self.pairing, self.values = runner, original, pairing, values
+        self.limits = NO_LIMITS
 
     @classmethod
     def tapped(
@@ -55,7 +56,9 @@ class Pieces:
         values = replace(call, inputs=(runner.values(target.on(cut), call), *call.inputs))
         side = Side(cutter, runner.dtypes(network))
         pairing = Pairing(side, side, {name: name for name in (*taps, *cutter.needs(nodes))})
-        return cls(runner, network, pairing, values)
+        pieces = cls(runner, network, pairing, values)
+        pieces.limits = Limits(any_sums=target.traits.picks_sums)
+        return pieces
 
     @property
     def file(self) -> Path:
@@ -101,7 +104,7 @@ class Pieces:
             piece, name = pair
             expected = read_values(right, {name})
             got, at = {name: self.got(piece, expected[name])}, rounding(piece)
-            (found,) = judge_outputs(expected, got, envelope, self.values, at, NO_LIMITS, True)
+            (found,) = judge_outputs(expected, got, envelope, self.values, at, self.limits, True)
             return replace(found, name=piece.value)
 
         pairs = list(zip(pieces, names, strict=True))

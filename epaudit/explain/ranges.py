@@ -25,6 +25,7 @@ from epaudit.records import Verdict
 
 _FP16_NORMAL = 2.0**-14  # below this, float16 loses its bits one by one
 _PRUNINGS = 24  # runs
+_APART = 6  # overflows that each have to be cured, up to which each is a fault of its own
 
 
 class Stray(Struct, frozen=True):
@@ -64,7 +65,7 @@ def out_of_range(tests: Experiments) -> Cure | None:
 def first_overflow(runner: Runner, case: Case) -> Stray | None:
     """The first weight or tensor that is too large for float16."""
     flat = along_branches(runner, case)
-    strays = _strays(runner, flat, editable(flat.model.graph))
+    strays = strays_of(runner, flat, editable(flat.model.graph))
     return next((stray for stray in strays if stray.peak > FP16_MAX), None)
 
 
@@ -84,9 +85,9 @@ def _converted(tests: Experiments) -> Cure | None:
     cutter = Cutter(flat.model.graph)
 
     def kept(some: list[Stray]) -> Target:
-        return keeping(given, [graph.label(cutter.nodes[i]) for i in _around(cutter, some)])
+        return keeping(given, [graph.label(cutter.nodes[i]) for i in around(cutter, some)])
 
-    strays = [s for s in _strays(tests.runner, flat, cutter.model) if kept([s]) != kept([])]
+    strays = [s for s in strays_of(tests.runner, flat, cutter.model) if kept([s]) != kept([])]
     if not strays or not (given.converts or tests.check(kept([])).against(fault) == "same"):
         return None
     best = tests.check(kept(strays)).verdict
@@ -105,7 +106,20 @@ def _converted(tests: Experiments) -> Cure | None:
     more = f" ({len(others)} more: {', '.join(s.name for s in others[:3])})" if others else ""
     still = "" if best.clean else "; with that kept in fp32, the model is still unstable"
     cured = kept([first, *others]) if best.clean else None
-    return Cure("range", f"{first}{more}{still}", cured, specific=True, tensor=first.name)
+    cure = Cure("range", f"{first}{more}{still}", cured, specific=True, tensor=first.name)
+    parts = {}
+    for stray in needed if len(needed) <= _APART else ():
+        start = next((s for s in strays if cutter.made_by.get(s.name) in chains[stray]), stray)
+        makers = (
+            [cutter.made_by[start.name]]
+            if start.name in cutter.made_by
+            else around(cutter, [start])
+        )
+        parts[start] = (
+            replace(cure, summary=f"{start}{still}", tensor=start.name),
+            (*(cutter.nodes[i] for i in makers),),
+        )
+    return replace(cure, parts=tuple(parts.values())) if len(parts) > 1 else cure
 
 
 def _fewest(strays: list[Stray], suffice: Callable[[list[Stray]], bool]) -> list[Stray]:
@@ -122,7 +136,7 @@ def _native(tests: Experiments) -> Cure | None:
     if not tests.cures("16-bit floats widened", wide):
         return None
     runner, flat = tests.runner, along_branches(tests.runner, tests.case)
-    strays = _strays(runner, flat, widened(flat.model.graph, runner.store))
+    strays = strays_of(runner, flat, widened(flat.model.graph, runner.store))
     narrow = (stray for stray in strays if runner.dtypes(flat.model).get(stray.name) == "float16")
     if first := next((stray for stray in narrow if stray.peak > FP16_MAX), None):
         summary = f"{first}; the CPU provider hides that by computing in fp32"
@@ -139,7 +153,7 @@ def _weights(model: ModelProto) -> list[Stray]:
     ]
 
 
-def _strays(runner: Runner, case: Case, model: ModelProto) -> list[Stray]:
+def strays_of(runner: Runner, case: Case, model: ModelProto) -> list[Stray]:
     """Weights first, then tensors in the order in which they are computed."""
     workload = Workload(case.workload.samples, peaks=True)
     run = runner.run(case.model.rewrite(tapped(model)), workload).succeeded()
@@ -154,7 +168,7 @@ def _peak(values: np.typing.NDArray[np.float32]) -> float:
     return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 
-def _around(cutter: Cutter, strays: list[Stray]) -> list[int]:
+def around(cutter: Cutter, strays: list[Stray]) -> list[int]:
     """The nodes that make or take these values, past any that only rearrange a constant."""
     found: set[int] = set()
     pending = [stray.name for stray in strays]

@@ -1,13 +1,16 @@
 """Changes to a sample's values that real data has too, and that one benign sample lacks."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto
 
 from epaudit.inputs.roles import Role
-from epaudit.model import graph
+from epaudit.model import graph, trees
 from epaudit.model.builder import editable
 from epaudit.model.signature import Slot
 from epaudit.model.values import Array, Values
@@ -19,6 +22,8 @@ Edit = Callable[[Array, Random], Array | float]
 BLANK, TIES, BELOW = "a blank input", "many ties", "nothing over a threshold"
 LEFT_PADDING, HOLES, UNEVEN = "left padding", "holes in the mask", "uneven lengths"
 NEGATED = "negated values"
+THRESHOLDS = "the thresholds of trees"
+_MOST_ROWS, _MOST_CALLS = 6000, 96
 _COMPARING = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Clip", "Max", "Min"}
 _MOST_BOUNDS = 6
 
@@ -30,6 +35,7 @@ class Change(NamedTuple):
     edit: Edit
     extreme: bool = False  # real data seldom has it
     steers: bool = False  # it is meant to take another branch
+    rows: int = 0  # that it would like its input to have
 
     def of(self, values: Values, seed: int) -> Values:
         random, changed = np.random.default_rng([seed, 1]), dict(values)
@@ -69,6 +75,7 @@ def changes_for(
         NEGATED: Change(floats, lambda a, _: -a, steers=True),
         **{f"values of exactly {b:g}": Change(floats, _some(b, 2), abs(b) > 10) for b in bounds},
         **dict(_steering(slots, roles)),
+        **dict(_thresholds(model, slots) if model else ()),
         "values 300 times larger": Change(floats, lambda a, _: a * 300, True),
         "integers beyond 2^24": Change(integers, _beyond(24), True),
         "integers beyond 2^32": Change(having("plain", "int64"), _beyond(32), True),
@@ -114,6 +121,28 @@ def _steering(slots: list[Slot], roles: Mapping[str, Role]) -> Iterator[tuple[st
             others = [0, 1, 20] if "int" in slot.dtype else [0, -1, 20]
         for other in dict.fromkeys(others) if slot.kind == "tensor" else ():
             yield f"{slot.name}={other:g}", Change((slot.name,), _some(other, 1), steers=True)
+
+
+def _thresholds(model: ModelProto, slots: list[Slot]) -> Iterator[tuple[str, Change]]:
+    """An input that takes only a few rows at a time gets several changes."""
+    sources, numbers = trees.untouched_inputs(model), itertools.count(1)
+    for node in trees.ensembles(model):
+        for slot in (each for each in slots if each.name == sources.get(node.input[0])):
+            lead = slot.dims[:-1] if slot.dims else (None,)
+            at_once = math.prod(n if isinstance(n, int) else _MOST_ROWS for n in lead)
+            most = min(_MOST_ROWS, at_once * _MOST_CALLS)
+            rows = list(trees.probes(trees.splits_of(node), slot.dtype, most))
+            for some in (rows[start : start + at_once] for start in range(0, len(rows), at_once)):
+                name = f"{THRESHOLDS} {number}" if (number := next(numbers)) > 1 else THRESHOLDS
+                yield name, Change((slot.name,), partial(_with_rows, some), rows=len(some))
+
+
+def _with_rows(rows: list[dict[int, float]], array: Array, _: Random) -> Array:
+    table = array.reshape(-1, array.shape[-1])
+    for row, features in zip(table, rows, strict=False):
+        known = {feature: value for feature, value in features.items() if feature < len(row)}
+        row[list(known)] = list(known.values())
+    return table.reshape(array.shape)
 
 
 def _some(value: float, one_in: int) -> Edit:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
+import numpy as np
 from msgspec import Struct
 from onnx import ModelProto
 
@@ -11,6 +12,8 @@ from epaudit.inputs import changes
 from epaudit.inputs.changes import Change
 from epaudit.inputs.sizes import Knob
 from epaudit.model import graph
+from epaudit.model.values import Values
+from epaudit.model.windows import allows, least_size
 
 # By meaning. The second of each is for a model that refuses the first.
 _SMALL = (
@@ -23,6 +26,7 @@ _ODD = (
 )
 _LARGE = ({"sequence": 1031, "side": 288, "past": 300}, {"sequence": 300})
 _GROWING = ({"sequence": 4099}, {"sequence": 40_009})
+ODD = "odd sizes"
 _MOST_VALUES = 1 << 24
 _FIRST = (changes.LEFT_PADDING, changes.BLANK)
 _USUAL = (changes.TIES, changes.BELOW, changes.HOLES, changes.UNEVEN)
@@ -55,16 +59,16 @@ class Variations:
         self.model, self.changes, self.light, self._values = model, changes, light, values
         self.knobs = {name: knob for name, knob in knobs.items() if knob.meaning != "channels"}
         self._spread = [name for name, knob in self.knobs.items() if knob.meaning != "batch"]
-        self._least = _least_size(model) if model and self._spread else 0
 
-    def fits(self, variation: Variation) -> bool:
-        """Whether every pool's window still fits. The CPU provider lets one pass that does not."""
-        sizes = (
-            n
-            for name, n in variation.sizes.items()
-            if name in self._spread and n < self.knobs[name].size
-        )
-        return min(sizes, default=self._least) >= self._least
+    def fits(self, variation: Variation, values: Values) -> bool:
+        """Whether the graph allows the sizes of these, which are the variation's."""
+        sizes = variation.sizes.items()
+        smaller = [n for name, n in sizes if name in self._spread and n < self.knobs[name].size]
+        if not (smaller and self.model):
+            return True
+        shapes = {name: v.shape for name, v in values.items() if isinstance(v, np.ndarray)}
+        allowed = allows(self.model, shapes)
+        return min(smaller) >= least_size(self.model) if allowed is None else allowed
 
     def branches(self) -> list[Choices]:
         """Each is only worth a run if it takes a branch that no other has."""
@@ -75,14 +79,25 @@ class Variations:
     def ordinary(self) -> Iterator[Choices]:
         """Those of every audit, as far as their cost allows."""
         batch = 3 if self.light else 1
+        for name in (each for each in self.changes if each.startswith(changes.THRESHOLDS)):
+            rows = dict.fromkeys(self.knobs, self.changes[name].rows)
+            yield [Variation(changes.THRESHOLDS, sizes, name) for sizes in (rows, {})]
         if self._spread:
-            yield [Variation("odd sizes", self._sizes(odd, batch=batch)) for odd in _ODD]
+            yield [Variation(ODD, self._sizes(odd, batch=batch)) for odd in _ODD]
         yield from (self._changed(name) for name in _FIRST if name in self.changes)
         if self.knobs:
             ones = dict.fromkeys(self.knobs, 1)
             but_sides = ones | self._sizes({"side": 32, "audio": 1600, "depth": 8})
             yield [Variation("sizes of 1", sizes) for sizes in (ones, but_sides)]
-        for span in self._spans():
+        for name in self._spread if self._spread[1:] else ():  # as one query has, with many keys
+            for others in (self._sizes(_LARGE[0]), {})[not self.light :]:
+                sizes = {**others, **self._sizes({"batch": 1}), name: 1}
+                yield [Variation("one size of 1", sizes)]
+        for span in self._spans() if self._spread else ():
+            if span > 2:
+                sizes = dict.fromkeys(self._spread, span - 1) | self._sizes({"batch": 1})
+                is_smaller = all(span <= self.knobs[name].size for name in self._spread)
+                yield from [[Variation("sizes below a window", sizes)]] * is_smaller
             if any(span >= self.knobs[name].size for name in self._spread):
                 yield self._past(span)
         for name in filter(self.changes.__contains__, _USUAL):
@@ -96,6 +111,7 @@ class Variations:
         for name, change in self.changes.items():
             if (
                 name not in done
+                and not change.rows
                 and not change.extreme
                 and (not change.steers or name == changes.NEGATED)
             ):
@@ -148,20 +164,3 @@ class Variations:
         meanings = ("sequence", "audio", *(["side", "depth"] if span <= 256 else []))
         sizes = self._sizes(dict.fromkeys(meanings, span + 2), batch=1)
         return [Variation("sizes past a window or stride", sizes)]
-
-
-def _least_size(model: ModelProto) -> int:
-    """The side that leaves each pool a whole window, after the strides before it."""
-    strides: dict[str, int] = {}
-    least = 0
-    for node in graph.all_nodes(model.graph):
-        before = max((strides.get(name, 1) for name in node.input), default=1)
-        step, window, pads = (graph.attribute(node, n) for n in ("strides", "kernel_shape", "pads"))
-        if window and node.op_type.endswith("Pool"):
-            padding = 2 * min(pads.ints, default=0) if pads else 0
-            least = max(least, before * (max(window.ints) - padding))
-        is_down = step and node.op_type != "ConvTranspose"
-        strides |= dict.fromkeys(
-            node.output, before * max(step.ints) if step and is_down else before
-        )
-    return least

@@ -11,7 +11,7 @@ from epaudit.judge.excess import Excess, Floor, Moved, continuous_excess, discre
 from epaudit.judge.integers import NearTies
 from epaudit.judge.parts import Local, Parts, distance
 from epaudit.judge.spread import Flat, Spread, flatten, measure
-from epaudit.model.rounding import APPROXIMATION, Step
+from epaudit.model.rounding import APPROXIMATION, DOUBLE_BITS, Step
 from epaudit.model.values import FP16_TINY, SMALLEST_NORMAL, Array, name_of
 from epaudit.records import Rounding
 
@@ -158,11 +158,12 @@ class Evidence:
         contraction, other, *_ = margins.BITS[self.rounding]
         dtype = name_of(self.expected.array)
         own = margins.OUTPUT_BITS.get(dtype, other)
-        relative = 2.0 ** -min(own, other)
+        relative = 2.0 ** -(DOUBLE_BITS if dtype == "float64" else min(own, other))
         if self.basis == "fallback":
             bits = min(own, contraction)
             count = margins.FALLBACK_ROUNDINGS_FP32 if bits == 20 else margins.FALLBACK_ROUNDINGS
             relative = 2.0**-bits * count
-        if "fp16" in self.rounding or dtype == "float16":
-            return Floor(relative, FP16_TINY)
-        return Floor(relative, 0.0 if dtype == "float64" else SMALLEST_NORMAL)
+        if dtype == "float64":
+            return Floor(relative)
+        is_narrow = "fp16" in self.rounding or dtype == "float16"
+        return Floor(relative, FP16_TINY if is_narrow else SMALLEST_NORMAL)

@@ -41,6 +41,10 @@ BITS: dict[Rounding, Bits] = {
 # An output cannot be more exact than its own type.
 OUTPUT_BITS = {"float16": 11, "bfloat16": 8}
 
+# Sums in fp16 may excuse an error whose largest value is within this many times its mean, and of
+# whose square no less than this share is left once the best factor on the output is taken out.
+SCATTER_PEAK, SCATTER_SHARE = 10.0, 0.5
+
 # Without an envelope, this many roundings at the target's precision stand in for it.
 FALLBACK_ROUNDINGS_FP32, FALLBACK_ROUNDINGS = 16, 4
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from epaudit.backends import Call
-from epaudit.base import some_of
+from epaudit.base import replace, some_of
 from epaudit.judge import margins, scores
 from epaudit.judge.envelope import Envelope
 from epaudit.judge.evidence import Evidence
+from epaudit.judge.exact import wrong_places
 from epaudit.judge.limits import Limits, over_limit
 from epaudit.judge.losses import lost_part, negligible, without_shifts
 from epaudit.judge.spread import Spread, flatten, identical, measure
@@ -53,9 +54,7 @@ def judge_outputs(
         elif limits.quantised:
             results.append(pair.by_size(envelope.jumps))
         else:
-            evidence = Evidence(name, pair.expected, pair.got, pair.error, envelope, rounding)
-            evidence.gather(call, quick, settles)
-            results.append(pair.by_evidence(evidence))
+            results.append(pair.by_rounding(envelope, call, limits, quick, settles))
     return results
 
 
@@ -125,6 +124,50 @@ class _Pair:
             verdict, reason = Verdict.NOISE, "a small loss to quantisation"
         return self._measured(verdict, reason, math.nan, **figures)
 
+    def by_rounding(
+        self, envelope: Envelope, call: Call, limits: Limits, quick: bool, settles: bool
+    ) -> OutputResult:
+        def at(rounding: Rounding) -> OutputResult:
+            evidence = Evidence(self.name, self.expected, self.got, self.error, envelope, rounding)
+            evidence.gather(call, quick, settles)
+            return self.by_evidence(evidence)
+
+        result = at(self.rounding)
+        may_be_sums = limits.any_sums and self.rounding == "fp16" and result.symptom == "values"
+        if may_be_sums and result.verdict.fault and self._is_scatter():
+            summed = at("fp16 sums")
+            result = (
+                result
+                if summed.verdict.fault
+                else replace(summed, reason=f"{summed.reason}, if it sums in fp16")
+            )
+        is_plain = isinstance(self.expected_value, np.ndarray) and self.error.continuous
+        if quick or call.link or result.verdict.fault or not is_plain or result.excess is None:
+            return result
+        return self._by_exact_values(envelope, call) or result
+
+    def _is_scatter(self) -> bool:
+        """Whether its error is all over it and in no one direction, as that of narrow sums is."""
+        error = self.error
+        if not (error.continuous and error.relative and error.cosine):
+            return False
+        is_spread = error.peak <= margins.SCATTER_PEAK * error.l2 / math.sqrt(error.size)
+        return is_spread and 2 * (1 - error.cosine) > margins.SCATTER_SHARE * error.relative**2
+
+    def _by_exact_values(self, envelope: Envelope, call: Call) -> OutputResult | None:
+        expected, got = self.expected.array, self.got.array
+        if not (
+            wrong := wrong_places(self.name, expected, got, envelope, call, self.rounding)
+        ).size:
+            return None
+        index = tuple(map(int, np.unravel_index(wrong[0], expected.shape)))
+        error = float(abs(got[index].item() - expected[index].item()))
+        reason = (
+            f"{wrong.size:,} of the values that no rounding touches differ, as at {list(index)}"
+        )
+        local = LocalError(index=index, error=error, allowed=0)
+        return self._measured(Verdict.DIVERGED, reason, math.inf, local=local, basis="floor")
+
     def by_evidence(self, evidence: Evidence) -> OutputResult:
         if found := self._without_magnitudes(evidence.breaks):
             return found
@@ -167,7 +210,9 @@ class _Pair:
             times = f"{_times(evidence.local.ratio)} {against} of its part"
             return f"the error at {list(local.index)}, {local.error:.2g}, is {times}"
         size = f"error {error.relative:.1e}" if error.relative else "the error"
-        return f"{size} is {_times(whole.ratio)} {against}{_WHERE.get(whole.measure, '')}"
+        is_single = name_of(self.expected.array) == "float64" and (error.relative or 1) < 2e-7
+        where = _WHERE.get(whole.measure, "") + ", as if it were computed in float32" * is_single
+        return f"{size} is {_times(whole.ratio)} {against}{where}"
 
     def _without_magnitudes(self, moves: bool) -> OutputResult | None:
         """Types, shapes and NaN positions come before any norm. `moves`: rounding does that too."""

@@ -97,14 +97,14 @@ def _affine(a: Array, b: Array, size: float) -> Iterator[Pattern]:
         return
     offset = float(np.mean(b - a, dtype=np.float64))
     scale = float(np.sum(a * b, dtype=np.float64) / (_norm(a) ** 2 or math.inf))
-    left = {"offset": _norm(b - a - offset), "scale": _norm(b - scale * a)}
-    kind = min(left, key=lambda name: left[name])
-    if left[kind] < _LEFT_OVER * size and kind == "scale":
-        yield Pattern(
-            kind=kind, summary=f"every value is {scale:.5g} times the reference", value=scale
-        )
-    elif left[kind] < _LEFT_OVER * size:
-        yield Pattern(kind=kind, summary=f"every value is off by {offset:+.4g}", value=offset)
+    for kind, value, fitted in (("scale", scale, scale * a), ("offset", offset, a + offset)):
+        # It must hold of every value, and of what is left of an output that has all but vanished.
+        left, most = np.abs(b - fitted), min(np.abs(b - a).max(), np.abs(b).max())
+        if _norm(left) < _LEFT_OVER * min(size, _norm(b)) and left.max() < 3 * _LEFT_OVER * most:
+            words = (
+                f"{scale:.5g} times the reference" if kind == "scale" else f"off by {offset:+.4g}"
+            )
+            yield Pattern(kind=kind, summary=f"every value is {words}", value=value)
 
 
 def _transposed(a: Array, b: Array, size: float) -> Iterator[Pattern]:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from epaudit.backends import Call, Failure, Network, Run, Runner, Workload, read_values
+from epaudit.backends.spec.backend import is_gap, mended
 from epaudit.backends.values import elements
-from epaudit.base import EpauditError, listed, progress, replace, shape_text
+from epaudit.base import listed, progress, replace, shape_text
 from epaudit.inputs.changes import changes_for
 from epaudit.inputs.roles import roles
 from epaudit.inputs.samples import Sample, Sampler, dimension_names
@@ -15,6 +16,7 @@ from epaudit.inputs.sizes import PLANS, Plan
 from epaudit.inputs.solving import proposals
 from epaudit.judge.case import Case
 from epaudit.judge.draws import unsteady
+from epaudit.judge.gaps import Refusal, Unanswered, gap_warnings
 from epaudit.judge.limits import Limits
 from epaudit.judge.spread import flatten
 from epaudit.judge.variations import with_variations, with_varier
@@ -32,10 +34,29 @@ def sample_case(runner: Runner, network: Network, options: Options, is_tied: boo
 
     With `is_tied`, a target only takes those sizes, so that no variation may change them.
     """
+    try:
+        return _sampled(runner, network, options, is_tied)
+    except Refusal as refusal:
+        if not is_gap(network, refusal.failure):
+            raise
+    progress.say("asking onnx.reference for what the CPU provider lacks")
+    try:
+        case = _sampled(runner, network := mended(network), options, is_tied)
+    except Refusal as refusal:
+        if not (lacking := list(gap_warnings(runner, network))):
+            raise
+        raise Unanswered(
+            f"{lacking[0]}. onnx.reference cannot run it either; pick a reference that can, as in "
+            "--reference cuda"
+        ) from refusal
+    return replace(case, warnings=(*gap_warnings(runner, network), *case.warnings))
+
+
+def _sampled(runner: Runner, network: Network, options: Options, is_tied: bool) -> Case:
     limits = Limits(options.atol, options.rtol)
     progress.say("running the reference")
-    if (opened := runner.run(network.reference, Workload())).failure:
-        raise EpauditError(opened.target.backend.refusal(runner, opened))
+    if failure := (opened := runner.run(network.reference, Workload())).failure:
+        raise Refusal(opened.target.backend.refusal(runner, opened), failure)
     limits.check([slot.name for slot in opened.gives])
     slots = input_slots(network.proto) if network.proto else list(opened.takes)
     sampler = Sampler(network.proto, slots, options)
@@ -112,7 +133,7 @@ def _accepted(runner: Runner, network: Network, sampler: Sampler) -> tuple[Plan,
     raise _rejected(refused, sampler.slots, failure)
 
 
-def _rejected(sample: Sample, slots: list[Slot], failure: Failure) -> EpauditError:
+def _rejected(sample: Sample, slots: list[Slot], failure: Failure) -> Refusal:
     shapes = ", ".join(f"{info.name} {shape_text(info.shape)}" for info in sample.inputs)
     generated = [slot for slot in slots if slot.name in sample.generated]
     flags = [f"--dim {name}=N" for name in list(dimension_names(generated))[-1:]]
@@ -127,9 +148,10 @@ def _rejected(sample: Sample, slots: list[Slot], failure: Failure) -> EpauditErr
     else:
         advice = "Check the inputs' shapes and values"
     advice += ", or raise --timeout" * (failure.symptom == "hang")
-    return EpauditError(
+    return Refusal(
         f"the reference cannot run the {'generated' if generated else 'given'} inputs ({shapes}): "
-        f"{failure.message.rstrip('.')}. {advice}"
+        f"{failure.message.rstrip('.')}. {advice}",
+        failure,
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from epaudit.backends import Runner
 from epaudit.backends.values import elements
 from epaudit.base import replace
-from epaudit.inputs.changes import Change
+from epaudit.inputs.changes import THRESHOLDS, Change
 from epaudit.inputs.sizes import Knob
 from epaudit.inputs.variations import Variation, Variations
 from epaudit.judge.branches import branches_taken, untaken
@@ -41,12 +41,13 @@ def with_variations(runner: Runner, case: Case, varier: Varier) -> Case:
     case = replace(case, steering=frozenset(each.call for each in chosen))
     usual = max(1, elements(varier.first.call))
     for choices in varier.variations.ordinary():
-        if left < _EACH_CALL and not varier.variations.light:
+        is_due = varier.variations.light or choices[0].name == THRESHOLDS  # a tree's only check
+        if left < _EACH_CALL and not is_due:
             break
         known = (*case.workload.samples, *(each.call for each in chosen))
         for answered in distinct([varier.first_of(runner, choices)], known):
             cost = _EACH_CALL + elements(answered.call) / usual
-            if varier.variations.light or cost <= left or left == _MOST:
+            if is_due or cost <= left or left == _MOST:
                 chosen, left = [*chosen, answered], left - cost
     if chosen and varier.variations.light:  # a second call is best judged on the usual sample
         case = case.on((*case.workload.calls, varier.first.call))

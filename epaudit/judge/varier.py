@@ -56,8 +56,7 @@ class Varier(Struct, frozen=True, eq=False):
 
     def first_of(self, runner: Runner, choices: Choices) -> Answered | None:
         """The first that the reference accepts."""
-        fitting = filter(self.variations.fits, choices)
-        return next(filter(None, (self.answer(runner, each) for each in fitting)), None)
+        return next(filter(None, (self.answer(runner, each) for each in choices)), None)
 
     def answer(self, runner: Runner, variation: Variation) -> Answered | None:
         """None if the reference refuses it, or if its change changes nothing."""
@@ -74,6 +73,8 @@ class Varier(Struct, frozen=True, eq=False):
         try:
             usual = self.make(self.sizes(variation))
         except EpauditError:  # too large
+            return None
+        if not self.variations.fits(variation, usual):
             return None
         values = change.of(usual, self.seed) if change else usual
         if change and all(

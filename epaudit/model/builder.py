@@ -72,6 +72,7 @@ class Builder:
             self.model.opset_import.add(version=13)
         self.opset = graph.opset(self.model)
         self.nodes: list[NodeProto] = []  # of the graph that is being rewritten
+        self.owner = ""  # the node that new ones stand for, whose name then ends theirs
         self._numbers = itertools.count()
         self._scalars: dict[float, str] = {}
         self._prefix = f"{purpose}~"
@@ -99,7 +100,8 @@ class Builder:
 
     def op(self, op: str, *inputs: str, output: str = "", **attributes: Attribute) -> str:
         output = output or self.fresh()
-        self.nodes.append(make_node(op, inputs, output, self.fresh(), **attributes))
+        name = self.fresh() + f"~{self.owner}" * bool(self.owner)
+        self.nodes.append(make_node(op, inputs, output, name, **attributes))
         return output
 
     def cast(self, value: str, dtype: str, output: str = "") -> str:

@@ -186,3 +186,19 @@ def widened(model: ModelProto, store: Store) -> ModelProto:
             build.cast(wide[name], narrow[name], output=name)
     graph.set_nodes(main, build.nodes)
     return build.model
+
+
+def overflowing(model: ModelProto, names: Container[str]) -> ModelProto:
+    """A copy in which these float32 values become infinite where float16 would."""
+    build = Builder(model, "overflow")
+    for scope in reversed(list(graph.all_graphs(build.model.graph))):
+        build.nodes = []
+        for node in scope.node:
+            build.nodes.append(node)
+            for position, name in enumerate(node.output):
+                if name in names:  # from 65536 on, the product is beyond float32
+                    node.output[position] = own = build.fresh()
+                    large = build.op("Mul", own, build.scalar(2.0**112))
+                    build.op("Mul", large, build.scalar(2.0**-112), output=name)
+        graph.set_nodes(scope, build.nodes)
+    return build.model

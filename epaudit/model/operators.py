@@ -3,63 +3,70 @@
 from onnx import NodeProto
 
 
-def _names(text: str) -> frozenset[str]:
+def named(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # Sums of products: where TF32 applies, and whose weights are rounded too.
-CONTRACTIONS = _names("""
+CONTRACTIONS = named("""
     Conv ConvTranspose DeformConv MatMul Gemm Einsum LSTM GRU RNN Attention MultiHeadAttention
     GroupQueryAttention FusedConv FusedGemm FusedMatMul LinearClassifier LinearRegressor
-    MatMulNBits
+    MatMulNBits FlexAttention LinearAttention PackedAttention PackedMultiHeadAttention
+    PagedAttention
+    DecoderAttention DecoderMaskedMultiHeadAttention DecoderMaskedSelfAttention LongformerAttention
+    SparseAttention DynamicSparseAttention SparsePagedAttention GemmFastGelu TransposeMatMul
+    FusedMatMulActivation MatMulBnb4 MatMulNBitsMlp MatMulNBitsQkv NhwcConv NhwcFusedConv MoE QMoE
+    ConvTransposeWithDynamicPads CausalConvWithState VarlenCausalConvWithState GatedDeltaNet
+    AttnLSTM
 """)
 
 # Other sums, which lose digits where they are long; by what they run over.
-ALONG_AXES = _names("CumSum ReduceSum ReduceMean ReduceSumSquare ReduceL1 ReduceL2 ReduceLogSumExp")
-OVER_MAPS = _names("GlobalAveragePool InstanceNormalization GroupNormalization")
-OVER_ROWS = _names("Softmax LogSoftmax LayerNormalization LpNormalization")
+ALONG_AXES = named("CumSum ReduceSum ReduceMean ReduceSumSquare ReduceL1 ReduceL2 ReduceLogSumExp")
+OVER_MAPS = named("GlobalAveragePool InstanceNormalization GroupNormalization")
+OVER_ROWS = named("Softmax LogSoftmax LayerNormalization LpNormalization")
 SUMMING = ALONG_AXES | OVER_MAPS | OVER_ROWS
 
-_ACCUMULATING = _names("Reduce Pool Normalization Softmax CumSum LRN Loss")  # parts of names
+_ACCUMULATING = named("Reduce Pool Normalization Softmax CumSum LRN Loss")  # parts of names
 
 # These pass their first input's elements on unchanged.
-RESHAPING = _names("Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice Split")
+RESHAPING = named("Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice Split")
 
 # These add no rounding and amplify none.
-EXACT = RESHAPING | _names("""
+EXACT = RESHAPING | named("""
     Concat Gather GatherElements GatherND Where Shape Size Relu Neg Abs DepthToSpace SpaceToDepth
 """)
 
 # A rounding error at the input of one of these can make the output jump.
-JUMPING = _names("""
+JUMPING = named("""
     Floor Ceil Round Sign Cast CastLike Mod ArgMax ArgMin TopK Hardmax NonMaxSuppression NonZero
     Unique Greater GreaterOrEqual Less LessOrEqual Equal QuantizeLinear DynamicQuantizeLinear
     DynamicQuantizeMatMul DynamicQuantizeLSTM MatMulNBits ThresholdedRelu Shrink GridSample
     TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor LinearClassifier SVMClassifier MoE
+    QMoE BitCast
 """)
 
 # After one of these, a single jump can shift or change everything that follows.
-COMPACTING = _names("NonZero NonMaxSuppression Unique Compress Loop Scan")
+COMPACTING = named("NonZero NonMaxSuppression Unique Compress Loop Scan")
 
 # These give the positions of scores, as the output with this number, along this default axis.
 CHOOSING = {"TopK": (1, -1), "ArgMax": (0, 0), "ArgMin": (0, 0)}
 
 # These round and cancel inside, even where their inputs are exact.
-INEXACT = _names("""
+INEXACT = named("""
     Softmax LogSoftmax ReduceLogSumExp SoftmaxCrossEntropyLoss DFT STFT LayerNormalization
     InstanceNormalization GroupNormalization MeanVarianceNormalization
 """)
 
 # These order rows by score.
-RANKING = _names("TopK NonMaxSuppression")
+RANKING = named("TopK NonMaxSuppression")
 
 # Approximated to a fixed absolute error, however small the result. The value is the middle of a
 # bounded range, towards which the envelope nudges the result so that it stays in that range.
 APPROXIMATED: dict[str, float | None] = {
     "Sigmoid": 0.5,
-    **dict.fromkeys(_names("Tanh Erf Sin Cos"), 0.0),
+    **dict.fromkeys(named("Tanh Erf Sin Cos"), 0.0),
     **dict.fromkeys(
-        _names("""
+        named("""
             Gelu FastGelu BiasGelu QuickGelu Swish Mish Softplus Elu Selu Celu Log LogSoftmax
             ReduceLogSumExp SoftmaxCrossEntropyLoss Asin Acos Atan Sinh Asinh Acosh Atanh LSTM GRU
         """)
@@ -67,12 +74,12 @@ APPROXIMATED: dict[str, float | None] = {
 }
 
 # Of those, the ones that add a logarithm to their input, so that the error grows with it.
-OFFSET = _names("Softplus Mish")
+OFFSET = named("Softplus Mish")
 
 # Inputs that are settings rather than data, from this position on: never rounded or converted.
 _FIRST_SETTING = {
-    **dict.fromkeys(_names("Resize Upsample Dropout QuantizeLinear DequantizeLinear"), 1),
-    **dict.fromkeys(_names("Range OneHot MelWeightMatrix"), 0),
+    **dict.fromkeys(named("Resize Upsample Dropout QuantizeLinear DequantizeLinear"), 1),
+    **dict.fromkeys(named("Range OneHot MelWeightMatrix BitCast"), 0),
     "NonMaxSuppression": 2,
 }
 
@@ -84,25 +91,3 @@ def accumulates(op_type: str) -> bool:
 
 def is_setting(node: NodeProto, position: int) -> bool:
     return position >= _FIRST_SETTING.get(node.op_type, position + 1)
-
-
-# onnx.reference works these out by their formulas. It has faults of its own in pools, resizing,
-# normalisation by batch, attention and integer arithmetic.
-_SPECIFIED = _names("""
-    Add Sub Mul Div Pow Sqrt Reciprocal Exp Log Sin Cos Tan Tanh Sigmoid Erf Softsign LeakyRelu
-    Elu HardSigmoid HardSwish Gelu Floor Ceil Round Sign Min Max Sum Mean MatMul Gemm Einsum Conv
-    ReduceSum ReduceMean ReduceL1 ReduceL2 ReduceSumSquare ReduceProd CumSum DFT STFT
-    LayerNormalization InstanceNormalization GlobalAveragePool
-""")
-
-
-def is_specified(node: NodeProto, opset: int) -> bool:
-    """Whether onnx.reference may be believed on this node, with no other opinion."""
-    if node.domain not in ("", "ai.onnx"):
-        return False
-    if node.op_type in (
-        "ScatterND",
-        "ScatterElements",
-    ):  # without it, a repeated index is undefined
-        return any(each.name == "reduction" and each.s != b"none" for each in node.attribute)
-    return node.op_type in _SPECIFIED or (node.op_type in ("Softmax", "LogSoftmax") and opset >= 13)

@@ -67,6 +67,7 @@ def exposed(model: ModelProto, dtypes: Mapping[str, str]) -> ModelProto:
     build, done = Builder(model, "exposed"), dict[str, str]()
     main = build.model.graph
     varying = graph.input_dependents(main, through_shapes=False)
+    makers = {name: graph.label(node) for node in main.node for name in node.output}
     for node in main.node:
         for position, name in enumerate(
             node.input[:-2] if node.op_type != "QuantizeLinear" else ()
@@ -74,7 +75,9 @@ def exposed(model: ModelProto, dtypes: Mapping[str, str]) -> ModelProto:
             if saturates([node]) and name in varying and dtypes.get(name) in ("int8", "uint8"):
                 if name not in done:
                     grid = node.input[position + 1 : position + 3]
+                    build.owner = makers.get(name, "")
                     real = build.op("DequantizeLinear", name, *grid, output=name + _REAL)
+                    build.owner = graph.label(node)
                     done[name] = build.op("QuantizeLinear", real, *grid)
                 node.input[position] = done[name]
         build.nodes.append(node)

@@ -53,6 +53,7 @@ class _Fixing:
         for node in scope.node:
             for inner in graph.subgraphs(node):
                 self.scope(inner)
+            self.build.owner = graph.label(node)
             if not _is_random(node, self.build.model):
                 self.build.nodes.append(node)
             elif node.op_type == "Dropout":

@@ -7,6 +7,7 @@ Real rounding keeps exact values such as 2.0 exact and equal values equal, which
 not. The number of bits and the gains are inputs, so one session serves every precision and draw.
 """
 
+import math
 import random
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -15,7 +16,7 @@ import numpy as np
 from msgspec import Struct
 from onnx import GraphProto, ModelProto, NodeProto
 
-from epaudit.model import graph, operators
+from epaudit.model import graph, operators, trees
 from epaudit.model.builder import Builder
 from epaudit.model.signature import Slot
 from epaudit.model.sums import Sums
@@ -32,6 +33,12 @@ _NARROW_BITS = {"float16": 10, "bfloat16": 7}
 _ALLOWED_BITS = {2: 11, 3: 8, 4: 6}
 _FLOATS = {"float32", "float64", *_NARROW_BITS}
 _GAINS = 16
+DOUBLE_BITS = 44  # float64 keeps nine fewer than it has, as its sums are not measured
+_DOUBLE_SPLITTER = 2.0 ** (53 - DOUBLE_BITS) + 1
+# A sum of products that is made term by term errs with the root of its length. Up to the first
+# length, one rounding of a 16-bit total stands for that; in float32 it only tells from the second.
+_SHORT_PRODUCTS, _LONG_PRODUCTS = 256, 1 << 13
+_DRIFTING_PRODUCTS = 4096  # a vast one of one sign also drifts, by a rounding for so many terms
 # In fp16, a provider may work out Sigmoid as 1 - 1 / (1 + exp(-|x|)).
 _NARROW_APPROXIMATION = 2.0**-13
 # Adding this and taking it away again leaves a multiple of float16's smallest step.
@@ -132,6 +139,7 @@ class _Rewrite:
         self.build, self.sums = build, sums
         self.varying = graph.input_dependents(build.model.graph, through_shapes=False)
         self.dtypes, self.bits, self.off_grid = dtypes, bits, off_grid
+        self.as_given = trees.untouched_inputs(build.model)  # no provider rounds those for a tree
         self.scores = {choice.scores for choice in choices(build.model).values()}
         self.settings = tuple(self.build.input() for _ in range(8))
         self.contraction, self.other, self.constant, self.total = self.settings[:4]
@@ -152,6 +160,7 @@ class _Rewrite:
                 self.off_grid and node.op_type not in operators.JUMPING
             )
             level, is_long = graph.attribute(node, "accuracy_level"), self.sums.may_be_long(node)
+            terms = self.sums.products(node)
             for position, name in enumerate(node.input):
                 if self._rounds(node, position) and (contraction or meets_values):
                     most = _ALLOWED_BITS.get(level.i, 24) if level and not position else 24
@@ -161,30 +170,41 @@ class _Rewrite:
             for scores in self.scores.intersection(f"scores~{name}" for name in node.output):
                 if has_floats:
                     scope.output.add(name=self.build.op("Identity", node.input[0], output=scores))
-            self._move_results(node, is_long)
+            self._move_results(node, is_long, terms)
         graph.set_nodes(scope, self.build.nodes)
         self.build.nodes = outer
 
-    def _move_results(self, node: NodeProto, is_long: bool) -> None:
+    def _move_results(self, node: NodeProto, is_long: bool, terms: float) -> None:
         """By what its sums lose, and by the error of an approximation."""
         build, last = self.build, node
         is_narrow = self.bits.total < 24 and node.op_type in operators.CONTRACTIONS
-        if (is_long or is_narrow) and self.dtypes.get(result := node.output[0]) == "float32":
+        is_moved = is_long or is_narrow or terms > _LONG_PRODUCTS
+        if is_moved and self.dtypes.get(result := node.output[0]) == "float32":
             node.output[0] = own = build.fresh()
             if is_long:
                 error = build.op("Mul", self.sums.lost(node), self.gains[self.turn % _GAINS])
             else:
-                error = self._error(own, self.total)
+                error = self._error(own, self.total if is_narrow else build.scalar(_splitter(20)))
+                error = build.op("Mul", error, self._growth_of(node, terms))
             build.op("Add", own, error, output=result)
             last = build.nodes[-1]
         for position in range(len(last.output)) if node.op_type in operators.APPROXIMATED else ():
             self._nudge(node, last, position)
+
+    def _growth_of(self, node: NodeProto, terms: float) -> str:
+        """How many times a short sum's error it may have."""
+        build = self.build
+        count = build.scalar(terms) if terms < math.inf else self.sums.last_size(node.input[0])
+        share = build.op("Div", count, build.scalar(_SHORT_PRODUCTS))
+        root = build.op("Sqrt", build.op("Max", share, build.scalar(1.0)))
+        return build.op("Max", root, build.op("Div", count, build.scalar(_DRIFTING_PRODUCTS)))
 
     def _rounds(self, node: NodeProto, position: int) -> bool:
         return (
             self.dtypes.get(node.input[position]) in _FLOATS
             and node.op_type not in operators.EXACT
             and not operators.is_setting(node, position)
+            and not (node.op_type.startswith("TreeEnsemble") and node.input[0] in self.as_given)
         )
 
     def _gain(self) -> str:
@@ -193,16 +213,26 @@ class _Rewrite:
 
     def _round(self, name: str, contraction: bool, off_grid: bool, most: int) -> str:
         build, dtype = self.build, self.dtypes[name]
+        if dtype == "float64":
+            return self._round_double(name, off_grid)
         varies = name in self.varying
         splitter = self.contraction if contraction else self.other if varies else self.constant
         if (most := min(most, _NARROW_BITS.get(dtype, 24))) < 24 and (contraction or varies):
             splitter = build.op("Max", splitter, build.scalar(_splitter(most)))
         single = name if dtype == "float32" else build.cast(name, "float32")
         error = self._error(single, splitter, off_grid, not varies)
-        if dtype == "float64":
-            return build.op("Add", name, build.cast(error, dtype))
         moved = build.op("Add", single, error)
         return moved if dtype == "float32" else build.cast(moved, dtype)
+
+    def _round_double(self, name: str, off_grid: bool) -> str:
+        """No target's precision applies to it."""
+        build = self.build
+        splitter, largest = (build.constant(n, "float64") for n in (_DOUBLE_SPLITTER, 1e290))
+        x = build.op("Max", build.op("Min", name, largest), build.op("Neg", largest))
+        x = build.op("Mul", x, build.cast(self.stretch, "float64")) if off_grid else x
+        scaled = build.op("Mul", x, splitter)
+        error = build.op("Sub", build.op("Sub", scaled, build.op("Sub", scaled, x)), x)
+        return build.op("Add", name, build.op("Mul", error, build.cast(self._gain(), "float64")))
 
     def _error(
         self, name: str, splitter: str, off_grid: bool = False, is_weight: bool = False

@@ -15,11 +15,13 @@ from epaudit.model.operators import ALONG_AXES, OVER_MAPS, OVER_ROWS, SUMMING
 from epaudit.model.signature import Dims, Slot
 from epaudit.model.weights import to_array
 
-_LONG = 1 << 13  # terms. Fewer lose no more than the rounding of their inputs stands in for
+# Terms. Fewer lose no more than the rounding of their inputs stands in for, even where all are
+# equal, as in a flat map, so that each step rounds the same way. The values of a row are not.
+_LONG, _LONG_AXIS, _LONG_ROW = 1 << 8, 1 << 10, 1 << 13
 # The CPU provider keeps several partial totals. OpenVINO may keep one, and loses up to eight times
 # as much, as may any provider that works on many channels at once.
 _OTHER_ORDERS = 4.0
-_LOST_BY_TERM = 2.0**-29  # at most, as a share of the result. More is a fault of the reference
+_LOST_BY_TERM = 2.0**-27  # at most, as a share of the result. More is a fault of the reference
 _FINITE = 1e30
 
 
@@ -28,6 +30,7 @@ class Sums:
 
     def __init__(self, build: Builder, slots: Mapping[str, Slot]) -> None:
         self.build, self.slots = build, slots
+        self.fed = set(graph.fed_names(build.model.graph))
         scopes = graph.all_graphs(build.model.graph)
         self.constants = {tensor.name: tensor for scope in scopes for tensor in scope.initializer}
 
@@ -43,7 +46,32 @@ class Sums:
         is_row = node.op_type in OVER_ROWS or (not slot.dims and self._axes(node) == [-1])
         unstated = 1 if is_row else math.inf
         summed = self._summed(node, slot.dims) if slot.dims else (None,)
-        return math.prod(size if isinstance(size, int) else unstated for size in summed) > _LONG
+        terms = math.prod(size if isinstance(size, int) else unstated for size in summed)
+        return terms > (_LONG_ROW if is_row else _LONG if summed[1:] else _LONG_AXIS)
+
+    def products(self, node: NodeProto) -> float:
+        """The terms in each of its sums of products. Infinite where an input's length decides."""
+        if node.op_type not in ("MatMul", "Gemm", "Conv"):
+            return 0
+        first, second = (self._dims(name) for name in node.input[:2])
+        is_turned = (turned := graph.attribute(node, "transB")) and turned.i
+        sizes = [second[-1 if is_turned or not second[1:] else -2]] if second else []
+        if node.op_type == "Conv":
+            sizes = [math.prod(n if isinstance(n, int) else 1 for n in second[1:])]
+        sizes += first[-1:] if node.op_type == "MatMul" else ()
+        is_fed = node.op_type == "MatMul" and not self.fed.isdisjoint(node.input)
+        return next((size for size in sizes if isinstance(size, int)), math.inf if is_fed else 0)
+
+    def last_size(self, name: str) -> str:
+        """As a float32 scalar."""
+        build = self.build
+        size = build.op("Gather", build.op("Shape", name), build.constant(-1, "int64"))
+        return build.cast(size, "float32")
+
+    def _dims(self, name: str) -> Dims:
+        if name in self.constants:
+            return tuple(self.constants[name].dims)
+        return self.slots[name].dims or () if name in self.slots else ()
 
     def lost(self, node: NodeProto) -> str:
         """How far another order of adding may move its result."""

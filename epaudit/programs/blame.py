@@ -7,6 +7,7 @@ from epaudit.backends.machine import relevant_variables
 from epaudit.backends.ort.sessions import IGNORES
 from epaudit.backends.planning import name_of_provider
 from epaudit.base import replace
+from epaudit.judge.suspects import flaws_in
 from epaudit.programs.calling import KINDS
 from epaudit.programs.captured import CapturedSession
 from epaudit.records import Application, Audit, Blame, Coverage, Suspect, TargetResult, Verdict
@@ -38,7 +39,7 @@ def with_blame(
     others = [replace(r, notes=tuple(n for n in r.notes if n != IGNORES)) for r in others]
     fell_back = any(r.required and "the application asked" in r.reason for r in others)
     blame = _blame(own, replay, fell_back or replay.verdict is Verdict.SKIPPED)
-    flawed = [f"the input {s.input!r} {s.summary}" for s in suspects if s.summary]
+    flawed = flaws_in(suspects)
     unchecked = list(_unchecked(session, refused))
     opening, code = session.opening, audit.exit_code or 3 * bool(unchecked)
     head, words = audit.conclusion.split(" ", 1) if code else audit.conclusion.split(": ", 1)

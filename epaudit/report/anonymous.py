@@ -35,6 +35,7 @@ _PLAIN_CAUSES = {
     "race",
     "shared",
     "loop",
+    "kernel",
 }
 _CAUSE_WORDS = {
     "range": "a value leaves the range of fp16",

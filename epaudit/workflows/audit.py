@@ -13,6 +13,7 @@ from epaudit.explain.copies.converter import examine_copy
 from epaudit.explain.examination import examine_graph
 from epaudit.explain.finding import Check, Gaps, IsNews
 from epaudit.explain.loops.steps import examine_loop
+from epaudit.explain.mending import set_right
 from epaudit.judge import Case, Judgement, judge
 from epaudit.judge.checks import run_on
 from epaudit.options import Options
@@ -51,6 +52,7 @@ def audit(
         checks.append(Check(run.target, judge(runner, case, run, partial=True), is_given=True))
     examine = examine_loop if case.script else examine_copy if case.copy else examine_graph
     checks, gaps = examine(runner, case, checks, options, is_news)
+    case, checks = set_right(runner, case, checks, gaps)
     return Audited(case, tuple(checks), gaps)
 
 

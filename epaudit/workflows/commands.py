@@ -17,17 +17,17 @@ def command_for(runner: Runner, found: Finding, model: Path, each: Check, option
     sources = [os.fspath(item) for item in options.inputs if isinstance(item, str | os.PathLike)]
     if not (found.provoked_by or found.judgement.variation) or len(sources) < len(options.inputs):
         return ""
-    path = model.name if model.is_relative_to(runner.store.folder) else _from_here(model)
+    path = model.name if model.is_relative_to(runner.store.folder) else from_here(model)
     words = ["epaudit", "compare", path, "-t", each.target.label]
     flags: dict[str, Sequence[object]] = {
-        "--against": [options.against and _from_here(options.against)],
-        "--env": [options.env and _from_here(options.env)],
+        "--against": [options.against and from_here(options.against)],
+        "--env": [options.env and from_here(options.env)],
         "--reference": [options.reference] * (options.reference != "cpu"),
         "--custom-ops": options.custom_ops,
         "-O": [f"{key}={value}" for key, value in options.options.items()],
         "-S": [f"{key}={value}" for key, value in options.session.items()],
         "--concurrency": [options.concurrency],
-        "--inputs": list(map(_from_here, sources)),
+        "--inputs": list(map(from_here, sources)),
         "--range": [f"{name}={low:g}:{high:g}" for name, (low, high) in options.ranges.items()],
         "--seed": [options.seed],
     }
@@ -43,12 +43,12 @@ def command_for(runner: Runner, found: Finding, model: Path, each: Check, option
     words += [
         part for flag, values in flags.items() for v in values if v for part in (flag, str(v))
     ]
-    needs_search = options.deep and (not provoked or found.ruling.side == "reference")
+    needs_search = options.deep and (not provoked or found.kind == "shared")
     return shlex.join(
         words + ["--binding"] * bool(options.binding) + ["--deep"] * bool(needs_search)
     )
 
 
-def _from_here(text: str | Path) -> str:
+def from_here(text: str | Path) -> str:
     """A path that is near is made relative, so that no user's name must be taken out of it."""
     return str((nearby(text) if Path(text).is_absolute() else None) or text)

@@ -29,7 +29,11 @@ def conclude(
         sentences.append(
             f"Cannot vouch for {names_of(unstable)}: rounding alone moves the outputs too far."
         )
-    if clean:
+    if better := [r for r in clean if r.cause and r.cause.kind == "reference"]:
+        sentences.append(
+            f"The reference is wrong, and {names_of(better)} {'are' if better[1:] else 'is'} right."
+        )
+    if matching := [result for result in clean if result not in better]:
         limited = any(o.basis == "limit" for result in clean for o in result.outputs)
         how = (
             "within your limit"
@@ -39,7 +43,7 @@ def conclude(
             else "bit for bit"
         )
         sentences.append(
-            f"{names_of(clean)} {'match' if clean[1:] else 'matches'} the {right} {how}."
+            f"{names_of(matching)} {'match' if matching[1:] else 'matches'} the {right} {how}."
         )
     if changed := [r for r in clean if any(answer.changed for answer in r.answers)]:
         sentences.append(f"Still, an answer changed on {names_of(changed)}.")
@@ -80,11 +84,15 @@ def _faults(faults: list[TargetResult], clean: list[TargetResult]) -> list[str]:
     def is_limit(result: TargetResult) -> bool:
         return bool(result.worst and result.worst.basis == "limit")
 
+    def is_clean(result: TargetResult) -> bool:
+        return all(output.verdict.clean for output in result.outputs)
+
     kinds_of_cause = [result.cause and result.cause.kind for result in faults]
     if kinds_of_cause == ["outside"] and clean:
+        agree = "the providers agree" if clean[1:] else f"{clean[0].target} matches the reference"
         return [
-            "the providers agree, and the outputs that you gave do not. Look outside ONNX Runtime: "
-            "at how your application hands over its tensors, or at the engine that made them."
+            f"{agree}, and the outputs that you gave do not. Look outside ONNX Runtime: at how "
+            "your application hands over its tensors, or at the engine that made them."
         ]
     kinds: dict[str, list[TargetResult]] = {}
     for result in faults:
@@ -98,9 +106,9 @@ def _faults(faults: list[TargetResult], clean: list[TargetResult]) -> list[str]:
             words = "differed from the reference, and it is the reference that is wrong"
         elif result.cause and result.cause.kind == "shared":
             words = "agreed with the reference, and both are wrong"
-        elif any(node.wrong for node in result.node_errors) and not any(
-            o.verdict.fault for o in result.outputs
-        ):
+        elif result.cause and result.cause.kind == "range" and is_clean(result):
+            words = "hid an overflow that real fp16 has"
+        elif any(node.wrong for node in result.node_errors) and is_clean(result):
             words = "computed a node wrongly, which rounding hides in the outputs"
         else:
             words = (

@@ -65,7 +65,7 @@ def admitted(baseline: Baseline, given: Options) -> Options:
         options=options | theirs,
         session={**session, **given.session},
         binding=baseline.binding if given.binding is None else given.binding,
-        deep=baseline.deep if given.deep is None else given.deep,
+        deep=baseline.deep and not given.quick if given.deep is None else given.deep,
         concurrency=given.concurrency or baseline.concurrency,
         atol={**baseline.atol, **given.atol},
         rtol={**baseline.rtol, **given.rtol},

@@ -30,7 +30,7 @@ def result_of(runner: Runner, case: Case, each: Check, options: Options) -> Targ
     return TargetResult(
         target=each.target.label,
         verdict=verdict,
-        reason=_hidden_reason(case, hidden) if hidden else case.reason(seen),
+        reason=_hidden_reason(case, hidden, seen) if hidden else case.reason(seen),
         outputs=tuple(replace(output, sample=_sample(case, output.sample)) for output in outputs),
         provider="" if each.target.label == EXTERNAL else target.provider,
         precision=target.precision,
@@ -56,7 +56,7 @@ def result_of(runner: Runner, case: Case, each: Check, options: Options) -> Targ
         ),
         notes=tuple(dict.fromkeys([*_notes(runner, case, seen), *each.notes, *stopped])),
         cause=faults[0].cause if faults else each.cause,
-        culprit=faults[0].culprit if faults else None,
+        culprit=faults[0].culprit if faults else each.culprit,
         faults=faults,
         nodes_checked=each.nodes_checked,
         node_errors=each.node_errors,
@@ -88,7 +88,7 @@ def _fault(runner: Runner, case: Case, each: Check, found: Finding, options: Opt
         trigger=", in ".join(filter(None, (variation, found.trigger))),
         nearby=found.nearby,
         command=command_for(runner, found, case.tested.source.path, each, options),
-        cause=cause or (each.cause if each.is_given else None),
+        cause=cause or (each.cause if each.is_given or not each.findings else None),
         culprit=culprit,
         remedy=_remedy(clean) if clean else None,
         sample=_sample(case, found.smallest.judgement.sample),
@@ -115,6 +115,8 @@ def _blame(found: Finding) -> Literal["", "converter", "provider"]:
         found.culprit and found.culprit.costs
     ):
         return "converter"
+    if found.kind == "kernel":
+        return "provider"
     is_open = found.smallest.case.copy or found.kind in ("reference", "shared", "export")
     return "" if is_open else "provider"
 
@@ -124,17 +126,23 @@ def _sample(case: Case, number: int) -> int:
     return number if number < len(case.labels) else 0
 
 
-def _hidden_reason(case: Case, found: Finding) -> str:
+def _hidden_reason(case: Case, found: Finding, outputs: Judgement) -> str:
+    is_hidden = outputs.verdict.clean
     words, worst = case.reason(found.first), found.first.worst
     if found.kind == "export":
         return f"against the whole sequence, {words}"
     if found.kind == "shared":
         return f"it agrees with the reference, and both are wrong. {words}"
-    if found.kind == "converter" and found.cut and found.cut.judgement is found.first:
-        return "a part of the copy is wrong, which rounding hides in the outputs"
+    if found.source == "converter" and found.cut and found.cut.judgement is found.first:
+        what = (
+            "a kernel gets part of the copy" if found.kind == "kernel" else "a part of the copy is"
+        )
+        return f"{what} wrong" + ", which rounding hides in the outputs" * is_hidden
+    if found.source == "overflow":
+        return f"with fp16's real range, {words}"
     if found.source == "nodes" and worst:
         wrong = f"{graph.label(found.nodes[-1])} is wrong on its own inputs: {worst.reason}"
-        return f"{wrong}. In the outputs, rounding hides that"
+        return wrong + ". In the outputs, rounding hides that" * is_hidden
     return words
 
 

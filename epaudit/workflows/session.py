@@ -10,6 +10,7 @@ from epaudit.base import EpauditError, progress, replace
 from epaudit.explain.finding import Check
 from epaudit.judge import Case, Judgement, judge
 from epaudit.judge.samples import stored_case
+from epaudit.judge.suspects import suspects_of
 from epaudit.model.randomness import random_nodes
 from epaudit.options import Options
 from epaudit.programs.blame import with_blame
@@ -18,7 +19,6 @@ from epaudit.programs.captured import CapturedCall, CapturedSession
 from epaudit.programs.child import is_crash, status_text
 from epaudit.programs.fallbacks import fallbacks
 from epaudit.programs.replay import model_of, replay_of
-from epaudit.programs.suspects import suspects_of
 from epaudit.records import APPLICATION, Audit, Verdict
 from epaudit.workflows.audit import Audited, audit
 from epaudit.workflows.subject import Subject, completed, plan_subject, sampled
@@ -37,7 +37,7 @@ def audit_session(
     audited = audit(runner, case, [*subject.targets, *added], options)
     checks = [c for c in audited.checks if not (c.cache and c.verdict is Verdict.SKIPPED)]
     twin = [each for each in checks if each.target in subject.targets][-1]
-    own = _application(runner, case, session, usable, twin, status)
+    own = _application(runner, audited.case, session, usable, twin, status)
     missed = fallbacks(runner, session.opening, twin.target, {c.target.label for c in checks})
     audited = replace(audited, checks=(own, *checks, *missed))
     found = summarised(runner, audited, options)

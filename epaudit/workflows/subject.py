@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from epaudit.backends import Network, Run, Runner, Target, Workload
 from epaudit.backends.planning import plan_network, plan_targets
+from epaudit.backends.spec.backend import MENDED
 from epaudit.base import EpauditError, replace
 from epaudit.generation.downloads import fetched
 from epaudit.generation.export import Export, open_model
@@ -20,6 +21,7 @@ from epaudit.generation.wiring import Wiring
 from epaudit.judge import Case
 from epaudit.judge.limits import Limits
 from epaudit.judge.samples import sample_case
+from epaudit.judge.suspects import flaws_in, suspects_of
 from epaudit.model.adapting import adapted, check_signatures, narrowed_to
 from epaudit.model.load import Model
 from epaudit.options import Options, spellings
@@ -79,6 +81,8 @@ def plan_subject(runner: Runner, model: Model, original: Model | None, options: 
         warnings += target.backend.vetted(runner, target)
     for target in waves(targets)[0][: runner.abreast(right)]:
         runner.build_ahead(target)
+    if not options.quick:
+        runner.evaluator()
     runner.start(lambda: model.info)  # and its hash takes a while too
     return Subject(right, copy, tuple(targets), tuple(dict.fromkeys(warnings)))
 
@@ -90,6 +94,8 @@ def sampled(runner: Runner, subject: Subject, options: Options, one_more: bool =
     if not isinstance(subject.model.source, Export):
         is_tied = any(target.is_tied for target in subject.targets)
         case = completed(subject, sample_case(runner, subject.model, options, is_tied))
+        flaws = flaws_in(suspects_of(runner, case, pictures=False))
+        case = replace(case, warnings=(*case.warnings, *flaws))
         return replace(case, given=external_runs(runner, case, options))
     writer = writer_of(runner, subject)
     prompts = plan_prompts(writer.wiring, writer.vocabulary, options)
@@ -124,7 +130,9 @@ def completed(subject: Subject, case: Case) -> Case:
                 "--binding and CUDA graphs"
             )
     case = replace(case, warnings=(*case.warnings, *subject.warnings))
-    return case.with_copy(subject.copy) if subject.copy else case
+    if (copy := subject.copy) and case.model.answerer.backend is MENDED:
+        copy = copy.answered_by(case.model.answerer)
+    return case.with_copy(copy) if copy else case
 
 
 def _networks(

@@ -1,29 +1,36 @@
 """Makes the record of an audit: a result for each target, and what holds for them all."""
 
+import shlex
 from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
 
 from epaudit.backends import Runner
+from epaudit.backends.spec.backend import MENDED
 from epaudit.backends.survey import fingerprint_of
-from epaudit.base import listed, mapped, replace
+from epaudit.base import joined, listed, mapped, replace
 from epaudit.explain.finding import Check
 from epaudit.judge import Case
 from epaudit.judge.answers.tokens import generation_of
 from epaudit.judge.branches import branches_taken, untaken
 from epaudit.judge.checks import threads_for, varying_outputs
+from epaudit.model import graph
 from epaudit.model.halving import holds_narrow_floats
 from epaudit.model.load import Model
+from epaudit.model.quantisation import quantises
 from epaudit.model.randomness import random_nodes
 from epaudit.options import Options
 from epaudit.records import SCHEMA, Audit, Coverage, Fingerprint, Runtime, TargetResult, Verdict
 from epaudit.workflows.audit import Audited, measured
+from epaudit.workflows.commands import from_here
 from epaudit.workflows.conclusion import conclude
 from epaudit.workflows.known import unused, with_known
 from epaudit.workflows.meanings import distances, metrics_of, with_answers
+from epaudit.workflows.names import Names
 from epaudit.workflows.prompts import with_generation, with_prompts
 from epaudit.workflows.results import result_of
 
+_NOT_IF_QUICK = ("single nodes", "the reference itself", "overflow that a CPU hides", "randomness")
 Amend = Callable[[Check, TargetResult], TargetResult]
 
 
@@ -35,6 +42,8 @@ def summarised(
     reference, model = case.answers.target, case.tested.source
     threads = 1 if options.metric or case.copy else threads_for(runner, case)
     own = mapped(partial(_result, runner, case, options), checks, threads)
+    if any(each.findings or each.node_errors or each.culprit for each in checks):
+        own = map(Names([case.model.source, model]).in_result, own)
     results = [
         with_known(amend(*pair), options.known or ()) for pair in zip(checks, own, strict=True)
     ]
@@ -51,17 +60,20 @@ def summarised(
     doubt = "The reference does not repeat itself." if varying else doubt
     runtime = runner.runtime(reference)
     release = f"{runtime.package} {runtime.version}"
+    helped = ", mended with onnx.reference" * (reference.backend is MENDED)
     machine = _machine(runner, checks, runtime)
     on_gpu = any(each.target.traits.gpu and each.verdict is not Verdict.SKIPPED for each in checks)
     gpu_idle = bool(machine.gpus) and not (options.targets or on_gpu)
     right = "original" if case.copy else "reference"
     code, words = conclude(results, gpu_idle, bool(warnings), doubt, right)
+    if options.quick and code != 1:
+        words += f" With --quick, {joined(_NOT_IF_QUICK)} were not checked."
     audit = Audit(
         schema=SCHEMA,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         model=model.info,
         original=case.model.source.info if case.copy else None,
-        reference=f"{reference.traits.name} without graph optimisation, {release}",
+        reference=f"{reference.traits.name} without graph optimisation, {release}{helped}",
         reference_runtime=case.answers.runtime or runtime,
         fingerprint=machine,
         inputs=case.inputs,
@@ -70,13 +82,29 @@ def summarised(
         exit_code=code,
         conclusion=words,
         command=options.command,
-        notes=tuple(_model_notes(model, reference.traits.is_cpu)),
+        notes=tuple(_model_notes(model)),
         warnings=warnings,
         coverage=_coverage(runner, audited, options),
         reference_varies=varying,
         distances=distances(runner, case, checks),
     )
     return with_prompts(audit, case.script) if case.script else audit
+
+
+def with_conversion(runner: Runner, audit: Audit, case: Case, options: Options) -> Audit:
+    """A converted file that has no original beside it was only judged against itself."""
+    protos = [part.source.proto for part in case.model.parts.values() if part.source.proto]
+    is_quantised = any(quantises(graph.all_nodes(proto.graph)) for proto in protos)
+    if case.copy or not (is_quantised or any(map(holds_narrow_floats, protos))):
+        return audit
+    path = case.model.source.path
+    is_withheld = options.anonymize or path.is_relative_to(runner.store.folder)
+    model = "MODEL" if is_withheld else shlex.quote(from_here(path))
+    words = (
+        f"The conversion to {'integers' if is_quantised else '16 bits'} was not checked; for that, "
+        f"run `epaudit compare {model} --against ORIGINAL`."
+    )
+    return replace(audit, conclusion=f"{audit.conclusion} {words}")
 
 
 def _result(runner: Runner, case: Case, options: Options, each: Check) -> TargetResult:
@@ -86,7 +114,9 @@ def _result(runner: Runner, case: Case, options: Options, each: Check) -> Target
     if case.script:
         generation = generation_of(runner, case, case.script, seen)
         result = with_generation(result, case.script, each, each.faults(case), generation)
-    else:
+    elif not (
+        each.is_given and each.verdict.clean and each.cause
+    ):  # else the reference's are wrong
         result = with_answers(result, case, seen)
     if options.metric:
         result = replace(result, metrics=metrics_of(case, seen, options.metric))
@@ -105,7 +135,11 @@ def _coverage(runner: Runner, audited: Audited, options: Options) -> Coverage:
     added = (call.variation for call in case.workload.samples if call in made)
     covered = tuple(filter(None, dict.fromkeys([*added, *gaps.covered])))
     missed = [] if case.script else list(_missed(runner, case, covered))
-    missed += [*gaps.missed, *["what --deep adds"] * (not options.deep)]
+    missed += [
+        *gaps.missed,
+        *_NOT_IF_QUICK * options.quick,
+        *["what --deep adds"] * (not options.deep),
+    ]
     return Coverage(variations=covered, not_checked=tuple(missed))
 
 
@@ -143,14 +177,9 @@ def _machine(runner: Runner, checks: Sequence[Check], reference: Runtime) -> Fin
     return fingerprint_of(runner, replace(beside[0] if beside else reference, libraries=libraries))
 
 
-def _model_notes(model: Model, on_cpu: bool) -> Iterator[str]:
+def _model_notes(model: Model) -> Iterator[str]:
     if model.proto and (kinds := sorted({node.op_type for node in random_nodes(model.proto)})):
         yield (
             f"{', '.join(kinds)} read fixed, seeded values, so the providers' own random kernels "
-            "were not checked"
-        )
-    if model.proto and on_cpu and holds_narrow_floats(model.proto):
-        yield (
-            "the model holds 16-bit floats, which the CPU provider computes in fp32: it hides "
-            "overflow"
+            "were at most checked to vary"
         )

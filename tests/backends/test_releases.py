@@ -67,6 +67,7 @@ def test_the_reference_can_be_the_wrong_side(release):
     (result,) = epaudit.compare(
         *files("int64-reducesum-hash"), env=new, targets=f"cpu@{old}"
     ).results
+    assert result.verdict.clean
     assert (result.culprit.wrong_side, result.cause.kind, result.cause.fix) == (
         "reference",
         "reference",

@@ -115,6 +115,7 @@ def test_judging_never_raises_and_needs_no_runtime(tmp_path_factory, outputs, ro
     kinds = dict(zip(names, traits, strict=False))
     draw = Draw(folder / "expected", folder / "got") if kinds["has a draw"] else None
     drawn = {"draw": lambda *_: draw, "glance": lambda *_: draw and draw.moved}
+    drawn |= {"runner": None, "network": SimpleNamespace(proto=None)}
     judgement = judge_calls(*runs, SimpleNamespace(**kinds, **drawn, choices={}))
     results = described(runs[0], judgement, pictures=True)
     assert [result.name for result in results] == list(outputs[0])

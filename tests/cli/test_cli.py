@@ -117,6 +117,7 @@ def test_a_full_disk_leaves_earlier_files_whole(tmp_path, layers, limit, words):
             "-t",
             "cpu",
             "--samples=1",
+            "--quick",
             "--html",
             "out.html",
         ],

@@ -151,3 +151,42 @@ def test_matching_compares_each_value_with_a_bounded_number_of_others(tmp_path, 
     (result,) = epaudit.compare(chain(600), against=original, targets="cpu", samples=1).results
     assert result.culprit.nodes == ("v601",)
     assert max(compared) < 300
+
+
+def quantised(model, folder):
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    source, copy = graphs.saved(folder, model, "source.onnx"), folder / "int8.onnx"
+    quantize_dynamic(source, copy, weight_type=QuantType.QUInt8)
+    return copy
+
+
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_two_classes_of_thousands_that_an_int8_copy_has_swapped(tmp_path, is_swapped):
+    text, w = (
+        "(float[4, 64] x) => (float[4, 5000] logits) { logits = MatMul(x, w) }",
+        graphs.normal(64, 5000),
+    )
+    original = graphs.saved(tmp_path, graphs.model(text, w=w))
+    w[:, [17, 4000]] = w[:, [4000, 17] if is_swapped else [17, 4000]]
+    audit = epaudit.compare(
+        quantised(graphs.model(text, w=w), tmp_path), against=original, targets="cpu"
+    )
+    assert audit.exit_code == is_swapped
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_labels_that_an_int8_copy_has_shifted(tmp_path, shift):
+    def detector(ids):
+        return graphs.model(
+            """(float[50, 64] x, float[50, 40] c) => (float[50, 5] y) {
+                m = MatMul(x, w) s = Sigmoid(m) boxes = Mul(s, side) best = ArgMax<axis=1>(c)
+                label = Gather(ids, best) y = Concat<axis=1>(boxes, label) }""",
+            w=graphs.normal(64, 4) / 8,
+            side=np.float32(640),
+            ids=ids,
+        )
+
+    original = graphs.saved(tmp_path, detector(ids := np.arange(40, dtype="f4")))
+    copy = quantised(detector(ids + shift), tmp_path)
+    assert epaudit.compare(copy, against=original, targets="cpu").exit_code == shift

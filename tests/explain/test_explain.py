@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 import epaudit
 from epaudit.backends import read_values
-from epaudit.backends.evaluator import Evaluator
+from epaudit.backends.spec.evaluator import Evaluator
 from epaudit.backends.worker import wire
 from epaudit.explain.cuts import FEW
 from epaudit.judge.draws import GraphDraws

@@ -62,7 +62,7 @@ INSIDE = {
 @pytest.mark.parametrize(("target", "factor"), [("cuda:fp16", 1.005), ("cuda:fp32", 1.00002)])
 def test_a_wrong_node_that_the_outputs_hide_is_a_fault(tmp_path, standin, target, factor):
     env = standin(fault="is wrong", op="Softsign", factor=factor)
-    assert epaudit.compare(FLAT, targets=target, env=env).exit_code == 0
+    assert epaudit.compare(FLAT, targets=target, env=env, quick=True).exit_code == 0
     audit = deep(FLAT, env, target, bundle=tmp_path / "b.zip")
     (result,) = audit.results
     assert (audit.exit_code, result.verdict, result.nodes_checked) == (1, "diverged", 1)

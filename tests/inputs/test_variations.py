@@ -270,5 +270,44 @@ def test_no_variation_is_too_small_for_a_pool(standin):
             y = MaxPool<kernel_shape=[3, 3], strides=[2, 2]>(a) }""",
         k=normal(1, 1, 1, 1),
     )
-    audit = on_cuda(model, standin(fault="is wrong", when="min(x.shape[2:]) < 48"))
+    audit = on_cuda(model, standin(fault="is wrong", when="min(x.shape[2:]) < 33"))
     assert (audit.exit_code, "odd sizes" in audit.coverage.variations) == (0, True)
+
+
+@pytest.mark.parametrize("rows", ["n", 1])
+def test_the_thresholds_of_trees_are_met_exactly(tmp_path, rows):
+    def tree(mode):
+        model = graphs.model(
+            f"""(float[{rows}, 2] x) => (float[{rows}, 1] y) {{
+                y = ai.onnx.ml.TreeEnsembleRegressor<
+                n_targets=1, nodes_treeids=[0, 0, 0, 0, 0], nodes_nodeids=[0, 1, 2, 3, 4],
+                nodes_modes=["BRANCH_LEQ", "LEAF", "{mode}", "LEAF", "LEAF"],
+                nodes_featureids=[0, 0, 1, 0, 0], nodes_values=[2010., 0., 0.1234567, 0., 0.],
+                nodes_truenodeids=[1, 0, 3, 0, 0], nodes_falsenodeids=[2, 0, 4, 0, 0],
+                target_treeids=[0, 0, 0], target_nodeids=[1, 3, 4], target_ids=[0, 0, 0],
+                target_weights=[1.0, 2.0, 5.0]>(x) }}"""
+        )
+        model.opset_import.add(domain="ai.onnx.ml", version=3)
+        return model
+
+    original = graphs.saved(tmp_path, tree("BRANCH_LEQ"))
+    assert epaudit.compare(tree("BRANCH_LEQ"), against=original, targets="cpu").exit_code == 0
+    assert epaudit.compare(tree("BRANCH_LT"), against=original, targets="cpu").exit_code == 1
+
+
+def test_one_query_meets_many_keys(standin):
+    model = graphs.model(
+        "(float[queries, 8] q, float[8, keys] k) => (float[queries, keys] y) { y = MatMul(q, k) }"
+    )
+    env = standin(fault="is wrong", when="len(q) == 1 and k.shape[1] > 64")
+    assert epaudit.compare(model, targets="cuda", env=env, explain=False).exit_code == 1
+
+
+@pytest.mark.parametrize(("pads", "code"), [(0, 0), (2, 1)])
+def test_a_size_below_a_window_is_tried_only_where_the_graph_allows_it(standin, pads, code):
+    model = graphs.model(
+        f"""(float[1, 2, length] x) => (float[1, 2, left] y) {{
+            y = MaxPool<kernel_shape=[5], pads=[{pads}, {pads}]>(x) }}"""
+    )
+    env = standin(fault="is wrong", when="1 < x.shape[2] < 5")
+    assert epaudit.compare(model, targets="cuda", env=env, explain=False).exit_code == code

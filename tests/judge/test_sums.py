@@ -127,8 +127,9 @@ def test_the_oldest_release_runs_every_sum_in_float64(release):
 @pytest.mark.parametrize(
     ("nodes", "shape", "opset", "is_long"),
     [
-        ("y = ReduceMean<axes=[-1]>(x)", "batch, tokens, 4096", 11, False),
-        ("y = ReduceMean(x, axes)", "batch, tokens, 4096", 18, False),
+        ("y = ReduceMean<axes=[-1]>(x)", "batch, tokens, 768", 11, False),
+        ("y = ReduceMean(x, axes)", "batch, tokens, 768", 18, False),
+        ("y = ReduceMean(x, axes)", "batch, channels, 4096", 18, True),
         ("y = ReduceMean<axes=[1]>(x)", "batch, tokens, 4096", 11, True),
         ("y = ReduceMean(x)", "4, 64, 64", 11, True),
         ("y = GlobalAveragePool(x)", "batch, channels, 49", 11, False),

@@ -236,6 +236,7 @@ def test_draws_that_do_not_run_leave_the_others_to_be_taken(tmp_path):
 
     traits = dict.fromkeys(["ranks", "selects", "computes", "approximates", "jumps"], False)
     envelope = SimpleNamespace(**traits, draw=draw, glance=lambda *_: None, choices={})
+    envelope.runner, envelope.network = None, SimpleNamespace(proto=None)
     once = Workload((Call(()),))
     runs = (Run(CPU, once, (tmp_path / name,)) for name in ("right", "got"))
     assert judge_calls(*runs, envelope).verdict == "noise"

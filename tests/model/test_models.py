@@ -19,23 +19,20 @@ REFUSED = {
     "bad_html": "HTML page",
     "bad_lfs_pointer": "Git LFS pointer",
     "bad_truncated": "truncated",
-    "bf16_add": "--reference",
-    "bf16_matmul": "--reference",
     "complex": "no such type",
-    "contrib_gpu_only": "BiasAdd.*--reference",
     "custom_op": "EfficientNMS_TRT",
     "duplicate_node_names": "same node name",
     "ext_lfs_pointer": "Git LFS pointer",
     "ext_missing": "is missing",
     "ext_truncated": "is truncated",
-    "in_fp4": "no kernel",
-    "out_fp4": "no kernel",
     "ir_future": "IR version is too new",
     "onnx_helper_defaults": "opset, 29, is too new",
     "opset_6": "too old",
     "opset_future": "opset, 40, is too new",
     "string_in_bf16_out": "cannot take strings",
 }
+LACKING = ("bf16_add", "bf16_matmul", "contrib_gpu_only", "in_fp4", "out_fp4")
+FAULTY = {"dropout_train": "random on the reference", "f16_overflow": "real range"}
 
 
 @pytest.mark.parametrize("path", sorted(AWKWARD.iterdir()), ids=lambda path: path.stem)
@@ -44,6 +41,12 @@ def test_an_awkward_model(path):
     if path.stem in REFUSED:
         with pytest.raises(epaudit.EpauditError, match=REFUSED[path.stem]):
             epaudit.compare(model, targets="cpu")
+    elif path.stem in LACKING:
+        audit = epaudit.compare(model, targets="cpu")
+        assert (audit.exit_code, "CPU provider lacks" in audit.to_json()) == (3, True)
+    elif path.stem in FAULTY:
+        (result,) = epaudit.compare(model, targets="cpu", explain=False).results
+        assert (result.verdict, FAULTY[path.stem] in result.reason) == ("diverged", True)
     else:
         audit = epaudit.compare(model, targets="cpu", fp16=True, explain=False)
         assert audit.results[0].verdict.clean

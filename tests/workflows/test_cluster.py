@@ -138,14 +138,8 @@ def test_ctrl_c_cancels_what_is_running(start, tmp_path):
     assert waited(lambda: len(busy(tmp_path)) == 2)
     command.send_signal(signal.SIGINT)
     assert command.wait() == 130
-    assert waited(
-        lambda: (
-            not any(
-                psutil.pid_exists(p) and psutil.Process(p).children()
-                for p in busy(tmp_path).values()
-            )
-        )
-    )
+    workers = set(busy(tmp_path).values())
+    assert waited(lambda: workers.isdisjoint(p.info["ppid"] for p in psutil.process_iter(["ppid"])))
 
 
 def test_a_lost_machine_is_replaced_by_its_kind_or_is_not_checked(start, park, tmp_path):

@@ -1,5 +1,6 @@
 """The changes to a session that are worth trying against a fault."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 
@@ -11,6 +12,7 @@ from epaudit.backends.ort.providers import CPU, offered_providers, provider_name
 from epaudit.backends.ort.settings import (
     DIMENSIONS,
     DISABLED,
+    FROM_THE_MODEL,
     ONE_THREAD,
     UNOPTIMISED,
     disabled_in,
@@ -58,6 +60,10 @@ def experiments(runner: Runner, target: Target, calls: Sequence[Call]) -> list[C
     change = "one thread for each operator"
     alone, off = target.with_session(ONE_THREAD), target.with_session(UNOPTIMISED)
     found = [Cure("race", f"a race: it goes away with {change}", alone, change, specific=True)]
+    if {**os.environ, **target.environ}.get(FROM_THE_MODEL) == "1":
+        unset = replace(target, environ={**target.environ, FROM_THE_MODEL: None})
+        summary = f"the settings in the model: it goes away without {FROM_THE_MODEL}"
+        found.append(Cure("option", summary, unset, f"without {FROM_THE_MODEL}", specific=True))
     if off != target and not target.unoptimised:
         summary = "graph optimisation: it goes away with that off"
         is_same = replace(target, unoptimised=True).is_like(target.network.reference)

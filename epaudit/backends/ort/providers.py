@@ -91,6 +91,7 @@ class Provider(Struct, frozen=True, dict=True):
             is_cpu=self is CPU,
             converts=self.converts,
             narrow_sums=self.narrow_sums,
+            picks_sums=bool(self.profiles),
             compiles=self.compiles,
             tunes=bool(self.profiles),
             cache_suffix=self.cache_suffix,
@@ -143,7 +144,10 @@ def _migraphx(request: Request) -> dict[str, str]:
 
 
 def _migraphx_variables(precision: Precision) -> Variables:
-    return {f"ORT_MIGRAPHX_{kind}_ENABLE": None for kind in ("FP16", "BF16", "FP8", "INT8")}
+    # A cached program's name leaves out its precision.
+    caches = "MODEL_CACHE_PATH", "LOAD_COMPILED_MODEL", "SAVE_COMPILED_MODEL"
+    switches = (f"{kind}_ENABLE" for kind in ("FP16", "BF16", "FP8", "INT8"))
+    return {f"ORT_MIGRAPHX_{name}": None for name in (*switches, *caches)}
 
 
 CPU = Provider("cpu", "CPUExecutionProvider", precisions=("fp32", "fp16"), converts=True)

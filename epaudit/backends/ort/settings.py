@@ -23,6 +23,7 @@ from epaudit.records import Precision
 # Keys of a target's `session`. The last two are no attributes of SessionOptions.
 LEVEL, THREADS = "graph_optimization_level", "intra_op_num_threads"
 DISABLED, DIMENSIONS = "disabled_optimizers", "free_dimension_overrides"
+FROM_THE_MODEL = "ORT_LOAD_CONFIG_FROM_MODEL"  # with it, a model's own settings replace ours
 UNOPTIMISED, ONE_THREAD = {LEVEL: "ORT_DISABLE_ALL"}, {THREADS: "1"}
 
 # For epaudit's own rewrites. Their weights are not prepacked, and their nodes run in the given
@@ -62,7 +63,8 @@ def disabled_in(session: Mapping[str, str]) -> list[str]:
 def variables_of(target: Target) -> Variables:
     # The variable would silently beat a use_tf32 that the user asked for.
     precision = "tf32" if is_on(own_options(target).get("use_tf32")) else target.precision
-    return {**provider_named(target.provider).variables(precision), **target.environ}
+    ours = {FROM_THE_MODEL: None} if target.unoptimised else {}
+    return {**provider_named(target.provider).variables(precision), **target.environ, **ours}
 
 
 def untied(target: Target) -> Target:

@@ -138,7 +138,7 @@ class Worker:
         feeds = [self._feed(files) for files in inputs]
         results = [self.loop.step(self.held, feeds[0], link)] if link else self.held.call(feeds)
         for output, (values, _) in zip(outputs, results):
-            wire.write(Path(output), _peaks(values) if peaks else values)
+            wire.write(Path(output), wire.peaks(values) if peaks else values)
         return [seconds for _, seconds in results]
 
     def _feed(self, files: list[str]) -> Values:
@@ -149,11 +149,6 @@ class Worker:
         for file in files:
             feed.update(wire.read(Path(file), names - {*feed, *self.loop.held}, _from_bits))
         return {name: value for name, value in feed.items() if value is not None}
-
-
-def _peaks(values: Values) -> Values:
-    floats = {n: v for n, v in values.items() if getattr(v, "dtype", None) == np.float32}
-    return {name: np.abs(v[np.isfinite(v)]).max(initial=0) for name, v in floats.items()}
 
 
 def _from_bits(dtype: str, bits: Any) -> Any:

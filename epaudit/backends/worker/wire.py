@@ -61,6 +61,12 @@ def unpacked(data: bytes, dtype: str, shape: Sequence[int]) -> Any:
     return Bits(dtype, bits.reshape(shape))
 
 
+def peaks(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The largest finite magnitude in each float32 tensor."""
+    floats = {n: v for n, v in values.items() if getattr(v, "dtype", None) == np.float32}
+    return {name: np.abs(v[np.isfinite(v)]).max(initial=0) for name, v in floats.items()}
+
+
 def write(path: Path, values: Mapping[str, Any]) -> None:
     with path.open("wb") as file:
         manifest = json.dumps({name: _put(file, value) for name, value in values.items()}).encode()

@@ -129,7 +129,7 @@ class _Converter:
         as_target = replace(seen.run.target, is_reference=False)
         known = Finding(case, replace(seen, run=replace(seen.run, target=as_target)), "converter")
         if not seen.verdict.fault:
-            for call in _suspect_calls(seen):
+            for call in () if self.options.quick else _suspect_calls(seen):
                 self._add_broken(replace(known, case=case.on([call])), _error(seen, call.sample))
             return
         known = replace(known, case=case.on(seen.run.workload.calls[seen.worst_call :][:1]))

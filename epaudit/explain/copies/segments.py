@@ -2,31 +2,39 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from onnx import NodeProto
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto
 
-from epaudit.backends import Cure, Target, Workload, read_values
+from epaudit.backends import Cure, RunFailed, Runner, Target, Workload, read_values
 from epaudit.base import progress, replace, some_of
 from epaudit.base.subsets import minimise
+from epaudit.explain import arbiter
 from epaudit.explain.copies.survey import Survey
 from epaudit.explain.copies.switchboard import Switchboard
 from epaudit.explain.finding import Finding
-from epaudit.judge import Judgement, check
+from epaudit.judge import Case, Judgement, check, margins
 from epaudit.judge.losses import loss
 from epaudit.model import graph, operators
+from epaudit.model.quantisation import jittered
+from epaudit.model.specification import is_checked
 from epaudit.model.splicing import Pairing, Segment
-from epaudit.records import LayerCost
+from epaudit.model.weights import to_array
+from epaudit.records import LayerCost, Verdict
 
 _MATTERS = 1.25  # times the error that is left without it
-_TRIED_ALONE, _RANKED = 3, 8
+_TRIED_ALONE, _RANKED, _DOUBTED = 3, 8, 12
+_PRODUCTS = "Conv", "ConvTranspose", "MatMul", "Gemm"
+_NEARER = 4  # times
 _WORTH_NAMING = 0.1  # of the costliest layer's error
 
 
 def broken(survey: Survey) -> list[Segment]:
     """The fewest wrong segments whose originals take the copy as near as all of them do.
 
-    One that differs only where a mask hides it, or that rounding drowns, is not among them.
+    One that differs only where a mask hides it is not among them. Where the rounding of the others
+    drowns them all, it is those that are wrong beyond doubt.
     """
     runner, doubted = survey.runner, {*survey.wrong, *survey.unchecked}
     suspects = [segment for segment in survey.pairing.segments if segment in doubted]
@@ -43,10 +51,39 @@ def broken(survey: Survey) -> list[Segment]:
     if (best := error(suspects)) == math.inf:  # the original's nodes cannot stand in the copy
         return survey.wrong[: check(runner, survey.case, survey.copy.reference).verdict.fault]
     if error([]) <= (enough := _MATTERS * best + 1e-6):
-        return []
+        return [each for each in survey.wrong[:_DOUBTED] if _is_evident(survey, each)]
     alone = ([s] for s in suspects[:_TRIED_ALONE] if error([s]) <= enough)
     found = next(alone, None) or minimise(suspects, lambda some: error(some) <= enough)
     return [segment for segment in found if segment in survey.results]
+
+
+def _is_evident(survey: Survey, segment: Segment) -> bool:
+    """A sum of products that is wrong throughout, or in one part, is no matter of a mask.
+
+    Any other segment must spoil the outputs when it alone is taken from the copy.
+    """
+    pairing, result, rounding = survey.pairing, survey.results[segment], survey.rounding(segment)
+    kinds = {node.op_type for node in pairing.original.nodes(segment.originals)}
+    least, is_quantised = (
+        margins.THRESHOLD * 2.0 ** -margins.BITS[rounding].contraction,
+        survey.is_quantised(segment),
+    )
+    if is_quantised and result.local:
+        return True
+    if not (is_quantised or rounding == "fp32" or kinds.isdisjoint(_PRODUCTS)):
+        return "Softmax" not in kinds and least < (result.relative_error or 0) < 1 / least
+    runner, case = survey.runner, survey.case
+    alone = survey.copy.of(pairing.spliced([s for s in pairing.segments if s != segment]))
+    if not is_quantised:
+        limits = replace(case.limits, stored_in=rounding, quantised=False)
+        seen = check(runner, replace(case, copy=alone, limits=limits), alone.reference)
+        return seen.verdict is Verdict.DIVERGED
+    jitter = alone.of(jittered(alone.graph, pairing.copy.dtypes, runner.store))
+    got, moved = (
+        read_values(runner.values(each.reference, survey.call)) for each in (alone, jitter)
+    )
+    error = loss(read_values(case.answers.by_sample[survey.call.sample]), got)
+    return error > margins.QUANTISED_THRESHOLD * loss(got, moved) + margins.FP32_ERROR
 
 
 def finding_in(survey: Survey, segment: Segment, known: Finding) -> Finding:
@@ -65,10 +102,49 @@ def finding_in(survey: Survey, segment: Segment, known: Finding) -> Finding:
         what = f"the copy's {kinds[0]} is not the original's"
     if not theirs:
         what = f"the copy's {kinds[0]} changes a value that it should only round"
-    summary = f"{what}: on the same inputs, {result.reason}"
-    known = replace(known, cure=Cure("converter", summary))
+    summary = "; ".join(
+        [f"{what}: on the same inputs, {result.reason}", *_clipped(small.tested.graph)]
+    )
+    known = replace(
+        known, cure=_of_the_kernel(survey.runner, small, seen) or Cure("converter", summary)
+    )
     original = tuple(map(graph.label, theirs))
     return known.at(ours, Finding(small, seen), minimal=len(ours) <= 12, original=original)
+
+
+def _of_the_kernel(runner: Runner, small: Case, seen: Judgement) -> Cure | None:
+    """If onnx.reference gets far nearer to the original with the very same nodes."""
+    copy, (call,) = small.tested.graph, small.workload.calls
+    nodes = list(graph.all_nodes(copy.graph))
+    if not seen.got or not all(is_checked(node, graph.opset(copy)) for node in nodes):
+        return None
+    try:
+        book = arbiter.values_of(runner, small.tested, call)
+    except RunFailed:
+        return None
+    expected = read_values(small.answers.outputs)
+    theirs, ours = (loss(expected, read_values(file)) for file in (book, seen.got))
+    if not _NEARER * theirs < ours:
+        return None
+    summary = (
+        f"the CPU kernel on this processor: it is {ours:.1%} off, and onnx.reference only "
+        f"{theirs:.1%} with the same nodes"
+    )
+    if any(tensor.data_type == TensorProto.INT8 for tensor in copy.graph.initializer):
+        summary += (
+            ". Without VNNI, products of uint8 and int8 saturate. Quantise with reduce_range or "
+            "uint8 weights, or set session.x64quantprecision=1"
+        )
+    return Cure("kernel", summary)
+
+
+def _clipped(model: ModelProto) -> Iterator[str]:
+    """A bias that is large beside its scale does not fit its integers."""
+    for tensor in (t for t in model.graph.initializer if t.data_type == TensorProto.INT32):
+        values = to_array(tensor).astype(np.int64)
+        if count := int((np.abs(values) >= 2**31 - 1).sum()):
+            name = tensor.name.partition("~apart~")[0]
+            yield f"{name!r} sits at the int32 limit in {count:,} of {values.size:,} channels"
 
 
 def differing(pairing: Pairing, segment: Segment) -> tuple[tuple[NodeProto, ...], ...]:

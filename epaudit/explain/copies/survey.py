@@ -13,6 +13,8 @@ from epaudit.explain.copies.twins import Probes, anchors_of, guessed
 from epaudit.explain.pieces import Pieces, Results
 from epaudit.judge import Case, answered, margins
 from epaudit.judge.branches import along_branches
+from epaudit.judge.excess import Floor
+from epaudit.judge.parts import Parts, distance
 from epaudit.judge.spread import flatten, is_continuous, measure
 from epaudit.model import graph
 from epaudit.model.builder import make_node
@@ -20,8 +22,8 @@ from epaudit.model.cutting import Cutter, with_outputs
 from epaudit.model.opsets import at_opset
 from epaudit.model.quantisation import exposed, jittered, quantises, saturates
 from epaudit.model.splicing import Pairing, Segment, Side
-from epaudit.model.values import is_float, type_code
-from epaudit.records import OutputResult, Rounding, Verdict
+from epaudit.model.values import Array, is_float, type_code
+from epaudit.records import LocalError, OutputResult, Rounding, Verdict
 
 _ROUNDINGS: dict[str, Rounding] = {"bfloat16": "bf16", "float16": "fp16"}
 
@@ -168,19 +170,41 @@ class Survey:
             error, allowed = (measure(got, flatten(other)).l2 for other in (expected, moved))
             excess = error / allowed if allowed else math.inf if error else 0.0
             is_wrong = excess > margins.QUANTISED_THRESHOLD and is_continuous(expected)
+            local = (
+                _worst_part(expected, got.array, moved)
+                if is_continuous(expected) and allowed
+                else None
+            )
+            where = ""
+            if local and not is_wrong:
+                is_wrong, excess = True, margins.THRESHOLD * local.error / local.allowed
+                where = f" at {list(local.index)}"
             results[segment] = replace(
                 known[segment],
                 verdict=Verdict.DIVERGED if is_wrong else Verdict.NOISE,
                 excess=excess if math.isfinite(excess) else None,
-                reason=f"the error is {excess:,.0f}x what its quantisation explains",
+                reason=f"the error{where} is {excess:,.0f}x what its quantisation explains",
                 basis="envelope",
-                local=None,
+                local=local,
                 allowed_l2=margins.QUANTISED_THRESHOLD * allowed,
                 allowed_max=known[segment].max_error,
             )
         file.unlink()
         right.unlink()
         return results
+
+
+def _worst_part(expected: Array, got: Array, moved: Array) -> LocalError | None:
+    """The value that is wrong for its own row and column, if any is.
+
+    No part counts as moving less than the whole does on average: one draw is all that there is.
+    """
+    usual = float(np.sqrt(np.mean(np.square(distance(got, moved), dtype=float))))
+    (parts := Parts(expected, Floor(0, usual), 0)).add(got, moved, 1)
+    if (worst := parts.worst(distance(expected, got))).ratio <= margins.THRESHOLD:
+        return None
+    index = tuple(map(int, np.unravel_index(worst.position, expected.shape)))
+    return LocalError(index=index, error=worst.error, allowed=worst.allowed)
 
 
 def _with_result(model: ModelProto, output: str, dtype: str | None) -> ModelProto:

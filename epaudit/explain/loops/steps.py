@@ -1,12 +1,13 @@
 """Takes single steps out of a loop, as ordinary calls that can be examined as any graph's."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from epaudit.backends import Call, Cure, OutOfTime, RunFailed, Runner
-from epaudit.base import progress, replace, some_of
+from epaudit.base import joined, progress, replace, some_of
 from epaudit.explain.causes import find_cause
 from epaudit.explain.copies.converter import examine_copy
 from epaudit.explain.examination import examine_graph, explained
@@ -35,28 +36,31 @@ def examine_loop(
     gaps = _coverage(case, case.script)
     broken = check_export(runner, case, gaps, options)
     suspects = [c for c in checks if c.verdict.needs_explaining and options.explain and is_news(c)]
-    deep = [each for each in checks if each.can_run and options.deep]
+    deep = [each for each in checks if each.can_run and not options.quick]
     samples = [n for each in suspects for n in telling_samples(case.script, each.judgement)]
-    samples += usual_samples(case.script) * bool(deep)
+    samples += usual_samples(case.script)[: None if options.deep else 2] * bool(deep)
     found: dict[str, Found] = defaultdict(list)
-    with runner.within(options.explain_budget * bool(suspects) + options.deep_budget * bool(deep)):
-        with suppress(RunFailed, OutOfTime):
-            parts = stored_calls(runner, case, samples)
-            for before, (role, calls) in enumerate(parts.items()):
-                solved = {
-                    label for label, some in found.items() if any(c.verdict.fault for _, c in some)
-                }
-                unsolved = [each for each in suspects if each.target.label not in solved]
-                if chosen := [each for each in checks if each in (*unsolved, *deep)]:
-                    progress.say(
-                        f"looking into single calls of the {role}" + " step" * (role == "first")
-                    )
-                    share = min(options.deep_budget, runner.seconds_left) / (len(parts) - before)
-                    one = case_of_part(runner, case, role, calls)
-                    for each in _examined(
-                        runner, one, chosen, replace(options, deep_budget=max(0, share)), gaps
-                    ):
-                        found[each.target.label].append((one, each))
+    budget = options.explain_budget + options.deep_budget if options.deep else math.inf
+    with runner.within(budget), suppress(RunFailed, OutOfTime):
+        parts = stored_calls(runner, case, samples)
+        for before, (role, calls) in enumerate(parts.items()):
+            solved = {
+                label for label, some in found.items() if any(c.verdict.fault for _, c in some)
+            }
+            unsolved = [each for each in suspects if each.target.label not in solved]
+            if chosen := [each for each in checks if each in (*unsolved, *deep)]:
+                progress.say(
+                    f"looking into single calls of the {role}" + " step" * (role == "first")
+                )
+                share = min(options.deep_budget, runner.seconds_left) / (len(parts) - before)
+                one = case_of_part(runner, case, role, calls)
+                for each in _examined(
+                    runner, one, chosen, replace(options, deep_budget=max(0, share)), gaps
+                ):
+                    found[each.target.label].append((one, each))
+    if unseen := [each.target.label for each in deep if not found[each.target.label]]:
+        gaps.warnings.append(f"single steps of {joined(unseen)} could not be looked into")
+    with runner.within(options.explain_budget):
         checks = [_merged(runner, case, c, found[c.target.label], c in suspects) for c in checks]
     checks = explained(runner, case, checks, options, lambda each: False)
     return [

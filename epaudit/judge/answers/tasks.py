@@ -46,7 +46,7 @@ class Answers:
                 if array.shape != theirs[name].shape or not array.size:
                     continue
                 if labels := _mask_reader(name, array):
-                    self._masks[name].add(labels(array), labels(theirs[name]))
+                    self._masks[name].add(*(_labelled(labels, a) for a in (array, theirs[name])))
                 elif kind := _kind_of_rows(name, array):
                     self._add_rows(name, kind, array, theirs[name], inputs)
 
@@ -108,6 +108,12 @@ def _mask_reader(name: str, like: Array) -> Callable[[Array], Array] | None:
     if (like.ndim == 4 and (is_share or is_named)) or "mask" in name.lower():
         return lambda scores: scores > (0.5 if is_share else 0)
     return None
+
+
+def _labelled(labels: Callable[[Array], Array], scores: Array) -> Array:
+    """A pixel with a NaN among its scores has a label of its own."""
+    found, broken = labels(scores), scores != scores
+    return np.where(broken if broken.shape == found.shape else broken.any(1), -1, found)
 
 
 def _kind_of_rows(name: str, like: Array) -> RowKind | None:

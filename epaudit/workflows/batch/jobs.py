@@ -12,18 +12,23 @@ from onnx import ModelProto
 from epaudit.backends import Runner, read_values
 from epaudit.base import EpauditError, ledger, progress, replace
 from epaudit.base.files import StrPath, check_destinations
+from epaudit.base.privacy import shareable
 from epaudit.generation.downloads import fetched
 from epaudit.generation.export import open_model
 from epaudit.inputs.saving import check_suffix, save_samples
 from epaudit.inputs.sources import files_of
+from epaudit.judge.gaps import Unanswered
+from epaudit.model.load import Model as LoadedModel
 from epaudit.options import Options, options_for
 from epaudit.records import Audit
+from epaudit.report.anonymous import anonymous_audit
 from epaudit.report.markdown import check_template
 from epaudit.workflows.audit import Audited
 from epaudit.workflows.delivery import delivered, redacted
 from epaudit.workflows.known import pinned
 from epaudit.workflows.subject import compared
-from epaudit.workflows.summary import summarised
+from epaudit.workflows.summary import summarised, with_conversion
+from epaudit.workflows.unchecked import not_checked
 from epaudit.workflows.upgrade.baseline import check_replaceable, read_document
 from epaudit.workflows.upgrade.record import has_run, save_baseline
 from epaudit.workflows.upgrade.verify import verify_baseline
@@ -69,11 +74,20 @@ class Job(Struct, frozen=True):
             audit = redacted(runner, audited, audit)
         else:
             assert path
-            audited, audit = self._compared(runner, path, options)
+            model = open_model(fetched(path, options.generates), options.generates)
+            try:
+                audited, audit = self._compared(runner, model, options)
+            except Unanswered as error:
+                audit = shareable(not_checked(model.info, options, str(error)))
+                if options.anonymize:
+                    return anonymous_audit(not_checked(model.info, options, "no reference runs it"))
+                return replace(audit, name=self.name)
         audit = delivered(runner, audited, audit, options)
         return audit if options.anonymize else replace(audit, name=self.name)
 
-    def _compared(self, runner: Runner, path: Path, options: Options) -> tuple[Audited, Audit]:
+    def _compared(
+        self, runner: Runner, model: LoadedModel, options: Options
+    ) -> tuple[Audited, Audit]:
         recorded = self.baseline if self.command == "record" else None
         if options.known and self.baseline and not recorded:
             with suppress(EpauditError):
@@ -81,9 +95,9 @@ class Job(Struct, frozen=True):
                 options = replace(options, known=tuple(known))
         if recorded and self.name:
             _check_place(recorded)
-        model = open_model(fetched(path, options.generates), options.generates)
         audited = compared(runner, model, options)
-        audit = redacted(runner, audited, summarised(runner, audited, options))
+        audit = with_conversion(runner, summarised(runner, audited, options), audited.case, options)
+        audit = redacted(runner, audited, audit)
         if recorded and not has_run(audited):
             words = f"{audit.conclusion} No target ran, so nothing was recorded."
             return audited, replace(audit, conclusion=words, exit_code=audit.exit_code or 3)

@@ -5,7 +5,6 @@ import socket
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,14 +16,14 @@ from epaudit.backends import RunFailed, Runner
 from epaudit.base import EpauditError, progress, replace
 from epaudit.base.errors import needed
 from epaudit.base.privacy import redact
-from epaudit.base.version import __version__
 from epaudit.generation.export import Export
 from epaudit.model.load import Model
-from epaudit.records import SCHEMA, Audit, Fingerprint, TargetResult, Upgrade, Verdict
+from epaudit.records import Audit, Upgrade, Verdict
 from epaudit.report.anonymous import anonymous_audit
 from epaudit.workflows.batch.jobs import Job, model_path
 from epaudit.workflows.batch.running import Outcome
 from epaudit.workflows.cluster.packing import packed
+from epaudit.workflows.unchecked import not_checked
 from epaudit.workflows.upgrade.baseline import join_baselines
 from epaudit.workflows.upgrade.record import places_of
 
@@ -190,39 +189,9 @@ def _pickled(parcel: object) -> bytes:
 
 
 def _not_checked(sent: _Sent, why: str) -> Audit:
-    """In place of an audit that never ended, so that no report can pass without it."""
-    now = datetime.now(UTC).isoformat(timespec="seconds")
-    machine = Fingerprint(
-        schema=SCHEMA,
-        epaudit=__version__,
-        platform="",
-        os="unknown",
-        architecture="unknown",
-        cpu=None,
-        container=False,
-        gpus=(),
-        driver=None,
-        driver_cuda=None,
-        runtime=None,
-        variables={},
-        unavailable={"runtime": why},
-    )
-    results = tuple(
-        TargetResult(target=spec, verdict=Verdict.SKIPPED, reason=why, outputs=(), required=True)
-        for spec in sent.job.options().targets or ["every target"]
-    )
+    """In place of an audit that never ended."""
     unknown = Upgrade(recorded="", safe=False, changes=(), reference=Verdict.SKIPPED)
-    return Audit(
-        schema=SCHEMA,
-        created=now,
-        model=sent.model.info,
-        reference="not run",
-        fingerprint=machine,
-        inputs=(),
-        samples=0,
-        results=results,
-        exit_code=3,
-        conclusion=f"Inconclusive. Not checked: {why}.",
-        upgrade=unknown if sent.job.command == "verify" else None,
-        name=sent.job.name,
+    audit = not_checked(sent.model.info, sent.job.options(), why)
+    return replace(
+        audit, upgrade=unknown if sent.job.command == "verify" else None, name=sent.job.name
     )

@@ -37,7 +37,7 @@ def repair_model(
     candidate = Candidate(first.judgement.run.target.uncached.on(case.tested))
     unseen, saved, left = held_back(case), None, [case.reason(first.judgement)]
     unseen = [call for call in unseen if call not in goal.missed(first.judgement)[:1]]
-    search, seen = Search(runner, options), None if unseen else first.judgement
+    search, seen = Search(runner, options, first), None if unseen else first.judgement
     shared = list(_shared_faults(checks))
     left = shared or left
     for attempt in range(_ATTEMPTS * (first.verdict is not Verdict.SKIPPED and not shared)):
@@ -105,7 +105,7 @@ def _with_finds(runner: Runner, case: Case, checks: list[Check]) -> tuple[Case, 
 
 
 def _shared_faults(checks: Sequence[Check]) -> Iterator[str]:
-    """No candidate can be checked against a reference that --deep has found wrong."""
+    """No candidate can be checked against a reference that has been found wrong."""
     for found in (found for each in checks for found in each.findings if found.kind == "shared"):
         if found.cure and found.culprit:
             nodes = some_of(found.culprit.nodes, 5)
@@ -130,6 +130,8 @@ def _move(saved: Saved, output: Path) -> None:
 
 def unrepaired(goal: Goal, first: Check, samples: int) -> Repair:
     """The record of a repair that has written nothing. `first` is the model as it is."""
+    before = goal.figures(first.judgement, goal.case.tested.source.info.size)
+    is_masked = any(found.source in ("overflow", "randomness") for found in first.findings)
     return Repair(
         schema=SCHEMA,
         model=goal.case.tested.source.info,
@@ -138,7 +140,7 @@ def unrepaired(goal: Goal, first: Check, samples: int) -> Repair:
         provider=first.target.provider,
         output=None,
         max_error=goal.limit,
-        before=goal.figures(first.judgement, goal.case.tested.source.info.size),
+        before=replace(before, verdict=first.verdict) if is_masked else before,
         after=None,
         edits=(),
         session={},

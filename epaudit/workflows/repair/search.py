@@ -9,9 +9,11 @@ from epaudit.explain.copies.converter import copy_run
 from epaudit.explain.finding import Check, Finding
 from epaudit.explain.investigation import investigate
 from epaudit.explain.nodes import check_nodes
+from epaudit.explain.search import with_hidden
 from epaudit.judge import Judgement, check
 from epaudit.model import graph
 from epaudit.options import Options
+from epaudit.records import Edit
 from epaudit.workflows.repair.candidate import Candidate, Goal
 from epaudit.workflows.repair.precision import Step, in_fp32, kept, restored
 from epaudit.workflows.repair.workarounds import worked_around
@@ -22,8 +24,9 @@ _MOST_STEPS = 12
 class Search:
     """Its budget is for all its repairs together."""
 
-    def __init__(self, runner: Runner, options: Options) -> None:
-        self.runner, self.deep = runner, options.deep
+    def __init__(self, runner: Runner, options: Options, first: Check) -> None:
+        self.runner = runner
+        self.deep = options.deep or any(found.source == "nodes" for found in first.findings)
         self._deadline = time.monotonic() + options.budget
         self._stuck: Finding | None = None  # the fault for which there is no remedy
 
@@ -37,6 +40,8 @@ class Search:
                 for _ in range(_MOST_STEPS):
                     if not goal.is_met(seen):
                         step = self._step(goal, candidate, seen)
+                    elif masked := self._masked_fault(goal, candidate):
+                        step = self._by_its_cure(goal, candidate, masked)
                     elif hidden := self._hidden_fault(goal, candidate):
                         step = self._around(goal, candidate, hidden)
                     else:
@@ -79,8 +84,23 @@ class Search:
                 return investigate(runner, Finding(case, seen))
         return None
 
+    def _masked_fault(self, goal: Goal, candidate: Candidate) -> Finding | None:
+        """An overflow that the provider hides, or randomness that it has lost."""
+        case, target = goal.of(candidate), candidate.target
+        clean = Check(target, Judgement(Run(target, Workload())))
+        return next(iter(with_hidden(self.runner, case, clean).findings), None)
+
+    def _by_its_cure(self, goal: Goal, candidate: Candidate, fault: Finding) -> Step | None:
+        self._stuck, cure = fault, fault.cure
+        if not (cure and cure.target):
+            return None
+        summary = f"{'fp32' if cure.kind == 'range' else 'a setting'} against this: {cure.summary}"
+        edit = Edit(kind="precision" if cure.kind == "range" else "setting", summary=summary)
+        better = candidate.after(edit, cure.target.on(candidate.target.network))
+        return better, goal.check(better)
+
     def _hidden_fault(self, goal: Goal, candidate: Candidate) -> Finding | None:
-        """With --deep, a node that the target has wrong though the outputs are clean."""
+        """A node that the target has wrong though the outputs are clean."""
         runner, target = self.runner, candidate.target
         if not self.deep or (answers := copy_run(runner, case := goal.of(candidate))).failure:
             return None

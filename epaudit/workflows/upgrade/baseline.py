@@ -69,6 +69,7 @@ class Baseline(Record, frozen=True, kw_only=True):
     prompts: tuple[RecordedPrompt, ...] = ()  # of a generation, whose samples are its steps
     known: tuple[KnownFault, ...] = ()
     max_slowdown: float | None = None
+    mended: tuple[str, ...] | None = None  # its reference was; these operators went by the book
 
     @property
     def members(self) -> set[str]:

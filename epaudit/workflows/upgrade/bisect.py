@@ -155,7 +155,7 @@ def _step(
         targets = plan_targets(runner, case.model, options)
         for target in targets:
             target.backend.vetted(runner, target)
-        checks = audit(runner, case, targets, replace(options, explain=False)).checks
+        checks = audit(runner, case, targets, replace(options, explain=False, quick=True)).checks
     except EpauditError as error:
         return Step(version=str(version), outcome="skipped", reason=str(error)), False
 

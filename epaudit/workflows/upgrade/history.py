@@ -40,6 +40,9 @@ def _change(now: TargetResult, before: TargetResult | None, drift: Verdict | Non
         return "none" if now.verdict is Verdict.SKIPPED else "gained"
     if now.verdict is Verdict.SKIPPED:
         return "lost"
+    is_as_recorded = drift is not None and drift.clean and all(o.verdict.clean for o in now.outputs)
+    if now.verdict.fault and is_as_recorded and now.cause and now.cause.kind in ("shared", "range"):
+        return "known"  # the recorded outputs have it too, though their audit did not look for it
     if now.verdict.needs_explaining and before.verdict.clean:
         side = now.culprit.wrong_side if now.culprit else "unknown"
         if (
@@ -49,6 +52,8 @@ def _change(now: TargetResult, before: TargetResult | None, drift: Verdict | Non
         ):
             return "regression"
         return "fixed" if now.cause and now.cause.kind == "reference" else "changed"
+    if now.verdict.needs_explaining and now.cause and now.cause.kind == "reference":
+        return "fixed"
     if now.verdict.needs_explaining:
         same_failure = now.verdict is before.verdict and now.symptom == before.symptom
         return "known" if same_failure and (drift is None or not drift.fault) else "changed"

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from epaudit.backends import Runner, Target
+from epaudit.backends.spec.backend import MENDED
 from epaudit.base import hub
 from epaudit.base.files import nearby
 from epaudit.base.privacy import HIDDEN
@@ -33,7 +34,7 @@ def save_baseline(
     model: Path | None = None,
 ) -> None:
     """Write the case with every target's outputs. `model` is a lasting copy of the file."""
-    case, script = audited.case, audited.case.script
+    case, script, answerer = audited.case, audited.case.script, audited.case.model.answerer
     checks = {
         result.target: check
         for check, result in zip(audited.checks, audit.results, strict=True)
@@ -103,6 +104,7 @@ def save_baseline(
         prompts=tuple(prompts),
         known=tuple(options.known or ()),
         max_slowdown=options.max_slowdown,
+        mended=tuple(answerer.session) if answerer.backend is MENDED else None,
     )
     write_baseline(path, baseline, files)
 

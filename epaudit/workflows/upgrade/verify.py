@@ -8,6 +8,7 @@ import numpy as np
 
 from epaudit.backends import Call, Run, Runner, Target, Workload
 from epaudit.backends.planning import name_of_provider, parse_target
+from epaudit.backends.spec.backend import mended
 from epaudit.backends.values import read_value
 from epaudit.base import EpauditError, listed, replace
 from epaudit.explain.finding import Check
@@ -54,6 +55,8 @@ def verify_baseline(
     model, against = locate_model(path, baseline, model_path, options.against, other_model)
     options = replace(options, against=against)
     subject = plan_subject(runner, model, open_original(model, against), options)
+    if baseline.mended is not None:
+        subject = replace(subject, model=mended(subject.model, baseline.mended))
     case = _recorded_case(runner, subject, baseline, files, options)
     past = _Past(runner, case, baseline, files, options, moved=bool(given.targets))
     targets = [replace(t, required=False) if past.never_ran(t) else t for t in subject.targets]
@@ -176,7 +179,7 @@ class _Past:
     def with_history(self, each: Check, result: TargetResult) -> TargetResult:
         """A fault that the baseline holds was explained there."""
         history, before = self._history(each, result), self.earlier(each.target)
-        if before and history.change == "known":
+        if before and history.change == "known" and not before.verdict.clean:
             faults = before.faults or tuple(
                 replace(fault, cause=before.cause, culprit=before.culprit)
                 for fault in result.faults or ()

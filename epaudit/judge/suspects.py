@@ -1,7 +1,7 @@
 """Points out inputs that look wrong. The runtime may be right for what it was given."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -9,7 +9,7 @@ from PIL import Image
 
 from epaudit.backends import Call, RunFailed, Runner, read_values
 from epaudit.inputs.roles import channels_last, roles
-from epaudit.judge import Case
+from epaudit.judge.case import Case
 from epaudit.judge.spread import flatten, identical
 from epaudit.model import graph
 from epaudit.model.cutting import with_outputs
@@ -33,8 +33,9 @@ def suspects_of(runner: Runner, case: Case, pictures: bool) -> tuple[Suspect, ..
     plain = [s for s in slots if kinds[s.name] == "plain" and is_float(s.dtype) and s.dims != ()]
     data = [s for s in slots if kinds[s.name] == "image"]
     data = data or [s for s in slots if kinds[s.name] == "index"][:1] or plain[:1]
-    found = []
-    for slot in (each for each in slots if each.kind == "tensor" and each.dtype != "string"):
+    found, ours = [], {each.name for each in case.inputs if each.origin.startswith("generated")}
+    given = (each for each in slots if each.name not in ours)
+    for slot in (each for each in given if each.kind == "tensor" and each.dtype != "string"):
         is_image = kinds[slot.name] == "image"
         flaws = [
             *_of_values(case, slot, slot in data),
@@ -47,6 +48,11 @@ def suspects_of(runner: Runner, case: Case, pictures: bool) -> tuple[Suspect, ..
     return tuple(found)
 
 
+def flaws_in(suspects: Iterable[Suspect]) -> list[str]:
+    """As warnings."""
+    return [f"the input {each.input!r} {each.summary}" for each in suspects if each.summary]
+
+
 def _value(call: Call, name: str) -> Array:
     return flatten(read_values(call.inputs, {name}).get(name)).array
 
@@ -57,13 +63,13 @@ def _of_values(case: Case, slot: Slot, is_data: bool) -> Iterator[tuple[str, str
         array = _value(call, slot.name)
         is_same, is_zero = is_same and identical(first, array), is_zero and not array.any()
         if is_float(slot.dtype) and (~np.isfinite(array) if is_data else np.isnan(array)).any():
-            broken.append(case.labels[call.sample])
+            broken.append(case.labels[call.sample] or f"sample {call.sample}")
     if broken:
         yield "nan", f"holds NaN or infinity, first in {broken[0]}"
     if is_data and is_zero and first.size > 1:
         yield "zero", "is all zero in every call"
     elif is_data and is_same and first.size > 1 and len(case.samples) >= _UNCHANGED_CALLS:
-        yield "unchanging", f"is the same in all {len(case.samples)} calls that were kept"
+        yield "unchanging", f"is the same in all {len(case.samples)} calls that were checked"
 
 
 def _of_picture(runner: Runner, case: Case, slot: Slot) -> Iterator[tuple[str, str]]:

@@ -1,0 +1,131 @@
+"""Finds the overflows of fp16 that a provider hides, as the CPU's does by computing in fp32."""
+
+from collections.abc import Container, Sequence
+from contextlib import suppress
+
+from onnx import ModelProto
+
+from epaudit.backends import Cure, RunFailed, Runner, Target
+from epaudit.backends.networks import edited
+from epaudit.base import replace
+from epaudit.base.subsets import minimise
+from epaudit.explain.finding import Finding
+from epaudit.explain.ranges import Stray, around, keeping, strays_of
+from epaudit.judge import Case, Judgement, judge
+from epaudit.judge.branches import along_branches
+from epaudit.model import graph
+from epaudit.model.builder import editable
+from epaudit.model.cutting import Cutter
+from epaudit.model.halving import (
+    is_added_cast,
+    narrowest_float,
+    original_name,
+    overflowing,
+    widened,
+)
+from epaudit.model.values import FP16_MAX
+
+_MOST = 4  # overflows that are named
+
+
+def hides_overflow(target: Target) -> bool:
+    proto = target.network.proto
+    if not proto or target.traits.gpu or target.widened:
+        return False
+    return target.converts or target.precision == "fp16" or narrowest_float(proto) == "fp16"
+
+
+def hidden_overflows(runner: Runner, case: Case, target: Target) -> list[Finding]:
+    """Each that changes the outputs of a clean target by itself. A mask's does not."""
+    target, found = target.on(case.tested).uncached, list[Finding]()
+    with suppress(RunFailed):
+        if not (
+            hides_overflow(target) and (real := _Real(runner, case, target)).shows(real.narrow)
+        ):
+            return []
+        strays, cure = real.strays(), replace(target, widened=True)
+        cutter = Cutter(along_branches(runner, replace(case, model=case.tested)).model.graph)
+        if real.is_converted:
+            nodes = (cutter.nodes[index] for index in around(cutter, list(strays.values())))
+            cure = keeping(target, map(graph.label, nodes))
+        left = list(strays)
+        while len(found) < _MOST and left and real.shows(left):
+            some = minimise(left, lambda names: bool(real.shows(names)))
+            start, chain = real.chain(some[0], strays)
+            left, stray, seen = (
+                [name for name in left if name not in chain],
+                strays[start],
+                real.shows(some),
+            )
+            assert seen
+            summary = f"{stray}; {target.traits.name} hides that by computing in fp32"
+            makers = (
+                [cutter.made_by[stray.name]]
+                if stray.name in cutter.made_by
+                else around(cutter, [stray])
+            )
+            one = Finding(case, seen, "overflow", reproducible=False)
+            one = replace(one, cure=Cure("range", summary, cure, specific=True, tensor=stray.name))
+            found.append(one.at((cutter.nodes[index] for index in makers), minimal=True))
+    return found
+
+
+class _Real:
+    """The target's graph, run by the reference in float16's range. It may raise RunFailed."""
+
+    def __init__(self, runner: Runner, case: Case, target: Target) -> None:
+        self.runner, self.case, self.target = runner, case.on(case.workload.samples), target
+        self.is_converted = target.converts or target.precision == "fp16"
+        as_run = replace(target, keep=target.keep or ()) if self.is_converted else target
+        self.network = case.tested.of(edited(runner, replace(as_run, shapes={})))
+        self.wide = widened(self.network.graph, runner.store)
+        dtypes, self.cutter = runner.dtypes(self.network), Cutter(self.wide)
+        self.names = dict(zip(*(_made(m) for m in (self.wide, self.network.graph)), strict=False))
+        self.narrow = [name for name, own in self.names.items() if dtypes.get(own) == "float16"]
+
+    def shows(self, names: Sequence[str]) -> Judgement | None:
+        """The fault, if there is one when these values overflow."""
+        graph_run = self.network.rewrite(overflowing(self.wide, set(names)))
+        run = self.runner.run(graph_run, self.case.workload).succeeded()
+        limits = replace(self.case.limits, stored_in="fp16")
+        seen = judge(
+            self.runner, replace(self.case, limits=limits), replace(run, target=self.target)
+        )
+        return seen if seen.verdict.fault else None
+
+    def strays(self) -> dict[str, Stray]:
+        """By their names here, each under that in the user's graph."""
+        flat = along_branches(self.runner, replace(self.case, model=self.network.of(self.wide)))
+        self.cutter, narrow = Cutter(flat.model.graph), set(self.narrow)
+        found = (
+            each for each in strays_of(self.runner, flat, flat.model.graph) if each.name in narrow
+        )
+        return {
+            each.name: replace(each, name=self._own(each.name))
+            for each in found
+            if each.peak > FP16_MAX
+        }
+
+    def chain(self, name: str, among: Container[str]) -> tuple[str, set[str]]:
+        """Where its overflow starts, and all the values that it travels through from there."""
+        cutter = self.cutter
+        start = cutter.nodes[min(cutter.upstream([name], among.__contains__))]
+        reached = pending = [each for each in start.output if each in among]
+        while pending:
+            users = (cutter.nodes[index] for each in pending for index in cutter.users[each])
+            pending = list(
+                {n: None for node in users for n in node.output if n in among and n not in reached}
+            )
+            reached = reached + pending
+        return reached[0], {name, *reached}
+
+    def _own(self, name: str) -> str:
+        node = self.cutter.nodes[self.cutter.made_by[name]]
+        own = original_name(self.names[name])
+        return self.names.get(node.input[0], node.input[0]) if is_added_cast(own) else own
+
+
+def _made(model: ModelProto) -> list[str]:
+    """The values of its nodes, without the casts that widening puts at both ends."""
+    nodes = graph.all_nodes(editable(model).graph)
+    return [name for node in nodes if not node.name.startswith("fp32~") for name in node.output]

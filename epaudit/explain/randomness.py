@@ -1,0 +1,67 @@
+"""Finds a target that gives the same each time, where the model is meant to be random."""
+
+import itertools
+from collections import Counter
+
+from epaudit.backends import Cure, Run, Runner, Target, Workload
+from epaudit.backends.worker import wire
+from epaudit.base import replace
+from epaudit.explain.finding import Finding
+from epaudit.judge import Case, Judgement
+from epaudit.judge.draws import unsteady
+from epaudit.judge.judgement import Score
+from epaudit.model.randomness import random_nodes
+from epaudit.records import OutputResult, Verdict
+
+_CALLS, _FEW_CALLS = 24, 6  # of a small model, and of any other
+
+
+def lost_randomness(runner: Runner, case: Case, target: Target) -> list[Finding]:
+    """The model runs as it was given here. Everywhere else, its random nodes read fixed values."""
+    proto = case.tested.source.proto
+    if not proto or not (nodes := random_nodes(proto)):
+        return []
+    network, call = case.tested.of(proto), case.workload.calls[0]
+    workload = Workload((call,) * (_CALLS if network.is_small else _FEW_CALLS))
+    target, right = target.on(network).uncached, runner.run(network.reference, workload)
+    varying = [
+        name for name, count in _distinct(right).items() if 4 * count > 3 * len(workload.calls)
+    ]
+
+    def tried(changed: Target) -> tuple[bool, Run]:
+        counts = _distinct(run := runner.run(changed, workload))
+        return bool(counts) and all(counts[name] > 1 for name in varying), run
+
+    if not varying or (run := tried(target)[1]).failure:
+        return []
+    reason = f"it is the same in {len(run.outputs)} calls, and random on the reference"
+    outputs = tuple(
+        OutputResult(
+            name=name,
+            verdict=Verdict.DIVERGED,
+            relative_error=None,
+            excess=None,
+            reason=reason,
+            symptom="values",
+        )
+        for name, count in _distinct(run).items()
+        if count == 1 and name in varying
+    )
+    if not outputs:
+        return []
+    scores = (Score(Verdict.DIVERGED, None),) * len(run.outputs)
+    seen = Judgement(run, scores, outputs, {output.name: 0 for output in outputs})
+    found = Finding(case, seen, "randomness", reproducible=False).at(nodes, minimal=not nodes[1:])
+    for cure in target.backend.experiments(runner, target, [call]):
+        if cure.target and tried(cure.target)[0]:
+            cure = target.backend.sharpened(cure, target, tried) or cure
+            return [replace(found, cure=cure, remedy=tried(cure.target or target)[1])]
+    return [replace(found, cure=Cure("unknown", "none of the changes that were tried cures it"))]
+
+
+def _distinct(run: Run) -> Counter[str]:
+    """How many different values each output has had. Sums in another order make none."""
+    counts = Counter(list(wire.manifest(run.outputs[0])) if not run.failure else ())
+    for before, after in itertools.pairwise(run.outputs if counts else ()):
+        counts.update(unsteady(before, after))
+    return counts
