@@ -70,6 +70,8 @@ def real_model(model: Path, options: Options) -> list[list[object]]:
                     for each in check.findings
                 )
                 row += [f"{check.nodes_checked:.1%}", "; ".join([*finds, *check.notes])]
+            elif check.findings:
+                row += ["", "; ".join(each.source.upper() for each in check.findings)]
             row[2] = f"{row[2]} ({judgement.variation})" if judgement.variation else row[2]
     return rows
 
@@ -85,7 +87,7 @@ def main() -> None:
     parser.add_argument("part", choices=["nodes", "models", "misses", "hidden"])
     parser.add_argument("-t", "--target", action="append", required=True)
     parser.add_argument("--fp16", action="store_true")
-    parser.add_argument("--deep", action="store_true", help="check the real models' nodes too")
+    parser.add_argument("--deep", action="store_true", help="with the search, and fused kernels")
     parser.add_argument("--deep-budget", type=float, default=3600)
     parser.add_argument("--env")
     parser.add_argument("--models", type=Path, default=Path("models"))
@@ -121,7 +123,7 @@ def main() -> None:
         elif given.part == "models":
             groups = list(pool.map(partial(told, partial(real_model, options=options)), paths))
             headers = ["model", "target", "verdicts", "largest error", "largest clean excess"]
-            headers += [*ALLCLOSE, *(["nodes checked", "wrong nodes, and notes"] * given.deep)]
+            headers += [*ALLCLOSE, "nodes checked", "wrong nodes, and notes"]
         elif given.part == "hidden":
             groups = list(pool.map(partial(told, partial(hidden.rows, options=options)), paths))
             headers = ["model", "node", "target", "smallest found"]

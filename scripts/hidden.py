@@ -1,4 +1,4 @@
-"""Makes one middle node wrong in all that the target runs, and sees whether --deep names it."""
+"""Makes one middle node wrong in all that the target runs, and sees whether the check names it."""
 
 from pathlib import Path
 
@@ -58,8 +58,9 @@ def rows(path: Path, options: Options) -> list[list[object]]:
         runner.name = (node := heavy[len(heavy) // 2]).output[0]
         for target in plan_targets(runner, network, options):
             start = Check(target, Judgement(Run(target, case.workload)))
+            is_brief = not options.deep
             for runner.size in SIZES[target.precision == "fp32"]:
-                wrong = check_nodes(runner, case, start, case.samples).findings
+                wrong = check_nodes(runner, case, start, case.samples, is_brief).findings
                 if caught := any(runner.name in each.values for each in wrong):
                     break
             found.append([path.stem, node.op_type, target.label, f"{runner.size:.3%}" * caught])

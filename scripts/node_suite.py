@@ -18,13 +18,15 @@ from closeness import TOLERANCES, all_close
 from onnx.backend.test.case.node import collect_testcases
 
 from epaudit import EpauditError, Verdict
-from epaudit.backends import Call, RunFailed, Runner, Target, Workload, read_values
+from epaudit.backends import Call, RunFailed, Runner, Workload, read_values
 from epaudit.backends.planning import plan_network, plan_targets
 from epaudit.backends.worker import wire
 from epaudit.base import replace
-from epaudit.judge import Case, Judgement, answered, check
+from epaudit.explain.finding import Check
+from epaudit.judge import Case, answered
 from epaudit.model.load import load_model
 from epaudit.options import Options
+from epaudit.workflows.audit import audit
 from epaudit.workflows.subject import compared
 
 COLUMNS = ("ran", "clean", "unstable", "failed", "real", "false", *map(str, TOLERANCES))
@@ -99,11 +101,11 @@ def _batch(tests: list[NodeTest], options: Options, isolate: bool) -> list[Count
             except RunFailed:
                 continue  # the reference cannot run it
             again = []
-            for target in plan_targets(runner, network, options):
-                if isolate or (seen := check(runner, case, target)).verdict.needs_explaining:
-                    again.append(target.label)
+            for each in audit(runner, case, plan_targets(runner, network, options), options).checks:
+                if isolate or each.verdict.needs_explaining:
+                    again.append(each.target.label)
                 else:
-                    findings.append(_classified(test, target, case, seen))
+                    findings.append(_classified(test, case, each))
             if again:
                 findings += _alone(test, replace(options, targets=again, fp16=False))
     return findings
@@ -114,12 +116,13 @@ def _alone(test: NodeTest, options: Options) -> list[Counted]:
     try:
         with Runner(options.timeout) as runner:
             audited = compared(runner, load_model(test.folder / "model.onnx"), options)
-            return [_classified(test, c.target, audited.case, c.judgement) for c in audited.checks]
+            return [_classified(test, audited.case, c) for c in audited.checks]
     except EpauditError as error:
         return [(target, ["", "refused"], f"{test.name}: {error}") for target in options.targets]
 
 
-def _classified(test: NodeTest, target: Target, case: Case, seen: Judgement) -> Counted:
+def _classified(test: NodeTest, case: Case, each: Check) -> Counted:
+    target, seen = each.target, each.judgement
     if seen.verdict is Verdict.SKIPPED:
         return target.label, [], ""
     if seen.failure:
@@ -133,8 +136,9 @@ def _classified(test: NodeTest, target: Target, case: Case, seen: Judgement) -> 
         suite, theirs, test.rtol, test.atol, slack
     )
     rejected = [str(t) for t in TOLERANCES if right and not all_close(ours, theirs, t, t)]
-    if seen.verdict.clean:
+    if each.verdict.clean:
         return target.label, ["ran", "clean", *rejected], ""
+    seen = seen if each.verdict is seen.verdict else each.findings[0].first
     kind = "unstable" if seen.verdict is Verdict.UNSTABLE else "false" if right else "real"
     reason = next(output.reason for output in seen.outputs if output.verdict is seen.verdict)
     return target.label, ["ran", kind, *rejected], f"{test.name}: {reason}"

@@ -45,7 +45,7 @@ def test_an_awkward_model(path):
         audit = epaudit.compare(model, targets="cpu")
         assert (audit.exit_code, "CPU provider lacks" in audit.to_json()) == (3, True)
     elif path.stem in FAULTY:
-        (result,) = epaudit.compare(model, targets="cpu", explain=False).results
+        result = epaudit.compare(model, targets="cpu", fp16=True, explain=False).results[1]
         assert (result.verdict, FAULTY[path.stem] in result.reason) == ("diverged", True)
     else:
         audit = epaudit.compare(model, targets="cpu", fp16=True, explain=False)
