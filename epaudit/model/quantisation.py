@@ -150,6 +150,7 @@ def _dither(
         return build.cast(build.op("Add", wide, build.op("Mul", noise, step)), dtype, output)
 
     outer, build.nodes = build.nodes, []
+    computed = varying | graph.values_of(n for n in scope.node if n.op_type == "QuantizeLinear")
     for node in scope.node:
         for inner in graph.subgraphs(node):
             _dither(build, inner, varying, dtypes)
@@ -161,7 +162,7 @@ def _dither(
             span = build.op("Sub", largest(name), largest(name, "ReduceMin"))
             node.input[0] = moved(name, build.op("Div", span, build.scalar(255.0)), name)
         build.nodes.append(node)
-        if node.op_type == "DequantizeLinear" and node.input[0] in varying:
+        if node.op_type == "DequantizeLinear" and node.input[0] in computed:
             result, node.output[0] = node.output[0], build.fresh()
             moved(node.output[0], largest(node.input[1]), result, result)
     graph.set_nodes(scope, build.nodes)

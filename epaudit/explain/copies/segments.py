@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto
@@ -43,6 +44,10 @@ def broken(survey: Survey) -> list[Segment]:
     expected = read_values(survey.case.answers.by_sample[survey.call.sample])
 
     def error(restored: Sequence[Segment]) -> float:
+        return loss_with(tuple(restored))
+
+    @cache
+    def loss_with(restored: tuple[Segment, ...]) -> float:
         copy = survey.copy.of(survey.pairing.spliced(restored))
         run = runner.run(copy.reference, Workload((survey.call,)))
         return math.inf if run.failure else loss(expected, read_values(run.outputs), parts=True)
@@ -51,7 +56,8 @@ def broken(survey: Survey) -> list[Segment]:
     if (best := error(suspects)) == math.inf:  # the original's nodes cannot stand in the copy
         return survey.wrong[: check(runner, survey.case, survey.copy.reference).verdict.fault]
     if error([]) <= (enough := _MATTERS * best + 1e-6):
-        return [each for each in survey.wrong[:_DOUBTED] if _is_evident(survey, each)]
+        felt = (each for each in survey.wrong[:_DOUBTED] if error([each]) != error([]))
+        return [each for each in felt if _is_evident(survey, each)]
     alone = ([s] for s in suspects[:_TRIED_ALONE] if error([s]) <= enough)
     found = next(alone, None) or minimise(suspects, lambda some: error(some) <= enough)
     return [segment for segment in found if segment in survey.results]
