@@ -193,7 +193,7 @@ def test_labels_that_an_int8_copy_has_shifted(tmp_path, shift):
 
 
 def test_a_clip_that_a_quantiser_has_taken_over_is_no_fault(tmp_path):
-    """The quantiser gives the Clip's name to the value before it, and rounds a computed constant."""
+    """The quantiser gives the Clip's name to the value before it, and rounds a constant."""
     text = "(float[4, 64] x) => (float[4, 64] y) {{ b = Neg(bias) {} y = MatMul({}, w) }}"
     weights = {
         "bias": graphs.normal(64),
@@ -202,8 +202,8 @@ def test_a_clip_that_a_quantiser_has_taken_over_is_no_fault(tmp_path):
         "top": np.float32(2),
     }
     original = graphs.model(text.format("s = Add(x, b) c = Clip(s, low, top)", "c"), **weights)
-    rounded = """q = QuantizeLinear(b, fine, middle) r = DequantizeLinear(q, fine, middle) c = Add(x, r)
-        n = QuantizeLinear(c, step, zero) d = DequantizeLinear(n, step, zero)"""
+    rounded = """q = QuantizeLinear(b, fine, middle) r = DequantizeLinear(q, fine, middle)
+        c = Add(x, r) n = QuantizeLinear(c, step, zero) d = DequantizeLinear(n, step, zero)"""
     grids = {
         "fine": np.float32(0.03),
         "middle": np.uint8(128),

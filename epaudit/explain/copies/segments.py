@@ -18,7 +18,7 @@ from epaudit.explain.finding import Finding
 from epaudit.judge import Case, Judgement, check, margins
 from epaudit.judge.losses import loss
 from epaudit.model import graph, operators
-from epaudit.model.quantisation import jittered
+from epaudit.model.quantisation import jittered, unquantised_name
 from epaudit.model.specification import is_checked
 from epaudit.model.splicing import Pairing, Segment
 from epaudit.model.weights import to_array
@@ -74,6 +74,9 @@ def _is_evident(survey: Survey, segment: Segment) -> bool:
         margins.THRESHOLD * 2.0 ** -margins.BITS[rounding].contraction,
         survey.is_quantised(segment),
     )
+    ends = (segment.twin, segment.value), *segment.fed
+    if is_quantised and not all(unquantised_name(ours).startswith(theirs) for theirs, ours in ends):
+        return False  # so near to their neighbours, its ends may have been paired with those
     if is_quantised and result.local:
         return True
     if not (is_quantised or rounding == "fp32" or kinds.isdisjoint(_PRODUCTS)):

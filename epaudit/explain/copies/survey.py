@@ -201,7 +201,7 @@ def _worst_part(expected: Array, got: Array, moved: Array) -> LocalError | None:
     """
     usual = float(np.sqrt(np.mean(np.square(distance(got, moved), dtype=float))))
     (parts := Parts(expected, Floor(0, usual), 0)).add(got, moved, 1)
-    if (worst := parts.worst(distance(expected, got))).ratio <= margins.THRESHOLD:
+    if (worst := parts.worst(distance(expected, got))).ratio <= margins.QUANTISED_PART:
         return None
     index = tuple(map(int, np.unravel_index(worst.position, expected.shape)))
     return LocalError(index=index, error=worst.error, allowed=worst.allowed)
