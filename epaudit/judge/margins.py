@@ -26,7 +26,7 @@ LOST, LOST_VALUES, LOST_FROM = 0.5, 16, 0.1
 # A quantised segment is wrong from this many times the error that its grids explain. It is below
 # THRESHOLD, since the L2 norm of a whole tensor varies little.
 QUANTISED_THRESHOLD = 4.0
-# For one of its parts it is above, since a single draw stands for the envelope. PP-OCR reaches 9.
+# For a quiet part of it, it is above, since one draw stands for the envelope. PP-OCR reaches 9.
 QUANTISED_PART = 20.0
 
 # fp32 keeps four bits fewer than it has, since one rounding of each input stands in for the

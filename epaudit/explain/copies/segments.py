@@ -27,6 +27,7 @@ from epaudit.records import LayerCost, Verdict
 _MATTERS = 1.25  # times the error that is left without it
 _TRIED_ALONE, _RANKED, _DOUBTED = 3, 8, 12
 _PRODUCTS = "Conv", "ConvTranspose", "MatMul", "Gemm"
+_NEIGHBOUR = 0.1  # a relative error
 _NEARER = 4  # times
 _WORTH_NAMING = 0.1  # of the costliest layer's error
 
@@ -55,12 +56,21 @@ def broken(survey: Survey) -> list[Segment]:
     progress.say("  putting the original's nodes back")
     if (best := error(suspects)) == math.inf:  # the original's nodes cannot stand in the copy
         return survey.wrong[: check(runner, survey.case, survey.copy.reference).verdict.fault]
+    sure = [segment for segment in survey.wrong if not _may_be_mispaired(survey, segment)]
     if error([]) <= (enough := _MATTERS * best + 1e-6):
-        felt = (each for each in survey.wrong[:_DOUBTED] if error([each]) != error([]))
+        felt = (each for each in sure[:_DOUBTED] if error([each]) != error([]))
         return [each for each in felt if _is_evident(survey, each)]
     alone = ([s] for s in suspects[:_TRIED_ALONE] if error([s]) <= enough)
     found = next(alone, None) or minimise(suspects, lambda some: error(some) <= enough)
-    return [segment for segment in found if segment in survey.results]
+    return [segment for segment in found if segment in sure]
+
+
+def _may_be_mispaired(survey: Survey, segment: Segment) -> bool:
+    """Quantisation can move a value as far as a small bias does, and so to its neighbour."""
+    ends = (segment.twin, segment.value), *segment.fed
+    is_named = all(unquantised_name(ours).startswith(theirs) for theirs, ours in ends)
+    is_near = (survey.results[segment].relative_error or 1) < _NEIGHBOUR
+    return survey.is_quantised(segment) and is_near and not is_named
 
 
 def _is_evident(survey: Survey, segment: Segment) -> bool:
@@ -74,9 +84,6 @@ def _is_evident(survey: Survey, segment: Segment) -> bool:
         margins.THRESHOLD * 2.0 ** -margins.BITS[rounding].contraction,
         survey.is_quantised(segment),
     )
-    ends = (segment.twin, segment.value), *segment.fed
-    if is_quantised and not all(unquantised_name(ours).startswith(theirs) for theirs, ours in ends):
-        return False  # so near to their neighbours, its ends may have been paired with those
     if is_quantised and result.local:
         return True
     if not (is_quantised or rounding == "fp32" or kinds.isdisjoint(_PRODUCTS)):

@@ -199,9 +199,12 @@ def _worst_part(expected: Array, got: Array, moved: Array) -> LocalError | None:
 
     No part counts as moving less than the whole does on average: one draw is all that there is.
     """
-    usual = float(np.sqrt(np.mean(np.square(distance(got, moved), dtype=float))))
+    steps = distance(got, moved)
+    usual = float(np.sqrt(np.mean(np.square(steps, dtype=float))))
     (parts := Parts(expected, Floor(0, usual), 0)).add(got, moved, 1)
-    if (worst := parts.worst(distance(expected, got))).ratio <= margins.QUANTISED_PART:
+    worst = parts.worst(distance(expected, got))
+    is_beyond_all = worst.error > margins.THRESHOLD * steps.max()
+    if worst.ratio <= (margins.THRESHOLD if is_beyond_all else margins.QUANTISED_PART):
         return None
     index = tuple(map(int, np.unravel_index(worst.position, expected.shape)))
     return LocalError(index=index, error=worst.error, allowed=worst.allowed)
