@@ -7,8 +7,12 @@ from benchmarks.bench import Bench, Row
 CUDA = ("-t", "cuda", "--fp16")
 WORK = (
     ("resnet50.onnx",),
+    ("resnet50.onnx", "--quick"),
+    ("minilm.onnx", *CUDA),
+    ("minilm.onnx", *CUDA, "--quick"),
     ("distilgpt2.onnx", *CUDA, "--samples", "3"),
     ("minilm-int8.onnx", "-t", "cuda:fp32"),
+    ("minilm-int8.onnx", "-t", "cuda:fp32", "--quick"),
     ("smollm2", *CUDA, "--tokens", "64", "--no-explain"),
     ("smollm2", *CUDA, "--tokens", "64"),  # it overflows at fp16
 )

@@ -51,6 +51,7 @@ def providers(bench: Bench) -> Iterator[Row]:
         run = f"run {shlex.quote(str(model))} --onnxrt --load-inputs inputs.json --providers"
         tools: dict[str, list[Command]] = {
             "epaudit": [bench.compare(model, "--env", python, *flags)],
+            "epaudit --quick": [bench.compare(model, "--env", python, *flags, "--quick")],
             "Polygraphy": [
                 _polygraphy(python, f"{run} cpu --save-outputs outputs.json"),
                 _polygraphy(python, f"{run} OpenVINO --load-outputs outputs.json"),
