@@ -46,6 +46,9 @@ OUTPUT_BITS = {"float16": 11, "bfloat16": 8}
 # Sums in fp16 may excuse an error whose largest value is within this many times its mean, and of
 # whose square no less than this share is left once the best factor on the output is taken out.
 SCATTER_PEAK, SCATTER_SHARE = 10.0, 0.5
+# Or within this many times the relative error of the output's largest value, and this share of
+# the error's L2 norm.
+SCATTER_UNEVEN, SCATTER_MOST = 5.0, 0.25
 
 # Without an envelope, this many roundings at the target's precision stand in for it.
 FALLBACK_ROUNDINGS_FP32, FALLBACK_ROUNDINGS = 16, 4

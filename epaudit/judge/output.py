@@ -151,7 +151,10 @@ class _Pair:
         error = self.error
         if not (error.continuous and error.relative and error.cosine):
             return False
-        is_spread = error.peak <= margins.SCATTER_PEAK * error.l2 / math.sqrt(error.size)
+        even = margins.SCATTER_PEAK * error.l2 / math.sqrt(error.size)
+        # A sum's error follows its size, so the errors may be as uneven as the values are.
+        uneven = margins.SCATTER_UNEVEN * error.relative * np.abs(self.expected.array).max()
+        is_spread = error.peak <= max(even, min(float(uneven), margins.SCATTER_MOST * error.l2))
         return is_spread and 2 * (1 - error.cosine) > margins.SCATTER_SHARE * error.relative**2
 
     def _by_exact_values(self, envelope: Envelope, call: Call) -> OutputResult | None:

@@ -78,9 +78,10 @@ def culprit(bench: Bench) -> Iterator[Row]:
         "debug reduce folded.onnx -o reduced.onnx --mode=bisect --load-inputs "
         f"layerwise_inputs.json --check {shlex.quote(str(python))} check.py",
     )
+    flags = ("--inputs", "inputs.npz", "-t", "cpu", "--quick")
     tools = {
         "Polygraphy": [_polygraphy(python, line) for line in recipe],
-        "epaudit": [bench.compare(path, "--env", python, "--inputs", "inputs.npz", "-t", "cpu")],
+        "epaudit": [bench.compare(path, "--env", python, *flags)],
     }
     theirs, ours = bench.rows("swapped Sub", tools)
     yield ours | bench.found()

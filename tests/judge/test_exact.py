@@ -78,6 +78,18 @@ def test_sums_in_fp16_are_noise_and_a_scale_of_their_size_is_not():
     )
 
 
+def test_sums_in_fp16_are_noise_where_a_few_channels_are_loud():
+    x, w = normal(512, 4096), normal(4096, 64)
+    w[:, :2] *= 20
+    model = graphs.model("(float[512, 4096] x) => (float[512, 64] y) { y = MatMul(x, w) }", w=w)
+    y, spiked = np.zeros((512, 64), "f4"), halved(x @ w)
+    for start in range(0, 4096, 8):
+        y = halved(y + halved(x[:, start : start + 8]) @ halved(w[start : start + 8]))
+    spiked[3, 1] += 0.02 * np.abs(spiked).max()
+    verdicts = [judged(model, x, each, outputs_precision="fp16").verdict for each in (y, spiked)]
+    assert verdicts == ["noise", "diverged"]
+
+
 def test_the_pool_of_a_flat_map_may_be_exact():
     model = graphs.model(
         "(float[1, 64, 64, 64] x) => (float[1, 64, 1, 1] y) { y = GlobalAveragePool(x) }"
