@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Sequence
 from contextlib import suppress
+from functools import cached_property
 
 from onnx import ModelProto
 
@@ -52,11 +53,8 @@ def hidden_overflows(runner: Runner, case: Case, target: Target) -> list[Finding
         while len(found) < _MOST and left and real.shows(left):
             some = minimise(left, lambda names: bool(real.shows(names)))
             start, chain = real.chain(some[0], strays)
-            left, stray, seen = (
-                [name for name in left if name not in chain],
-                strays[start],
-                real.shows(some),
-            )
+            left = [name for name in left if name not in chain]
+            stray, seen = strays[start], real.shows(some)
             assert seen
             summary = f"{stray}; {target.traits.name} hides that by computing in fp32"
             makers = (
@@ -79,9 +77,17 @@ class _Real:
         as_run = replace(target, keep=target.keep or ()) if self.is_converted else target
         self.network = case.tested.of(edited(runner, replace(as_run, shapes={})))
         self.wide = widened(self.network.graph, runner.store)
-        dtypes, self.cutter = runner.dtypes(self.network), Cutter(self.wide)
+        dtypes = runner.dtypes(self.network)
         self.names = dict(zip(*(_made(m) for m in (self.wide, self.network.graph)), strict=False))
         self.narrow = [name for name, own in self.names.items() if dtypes.get(own) == "float16"]
+
+    @cached_property
+    def flat(self) -> Case:
+        return along_branches(self.runner, replace(self.case, model=self.network.of(self.wide)))
+
+    @cached_property
+    def cutter(self) -> Cutter:
+        return Cutter(self.flat.model.graph)
 
     def shows(self, names: Sequence[str]) -> Judgement | None:
         """The fault, if there is one when these values overflow."""
@@ -95,8 +101,7 @@ class _Real:
 
     def strays(self) -> dict[str, Stray]:
         """By their names here, each under that in the user's graph."""
-        flat = along_branches(self.runner, replace(self.case, model=self.network.of(self.wide)))
-        self.cutter, narrow = Cutter(flat.model.graph), set(self.narrow)
+        flat, narrow = self.flat, set(self.narrow)
         found = (
             each for each in strays_of(self.runner, flat, flat.model.graph) if each.name in narrow
         )

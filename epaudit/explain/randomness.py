@@ -32,7 +32,7 @@ def lost_randomness(runner: Runner, case: Case, target: Target) -> list[Finding]
         counts = _distinct(run := runner.run(changed, workload))
         return bool(counts) and all(counts[name] > 1 for name in varying), run
 
-    if not varying or (run := tried(target)[1]).failure:
+    if not varying or (run := runner.run(target, workload)).failure:
         return []
     reason = f"it is the same in {len(run.outputs)} calls, and random on the reference"
     outputs = tuple(
