@@ -259,6 +259,7 @@ class Cause(Record, frozen=True, kw_only=True):
     tensor: str | None = None
     onset: str | None = None
     experiments: tuple[Experiment, ...] = ()
+    warnings: tuple[str, ...] = ()  # the runtime's own, where they bear on it
 
 
 class CulpritNode(Record, frozen=True, kw_only=True):
@@ -297,7 +298,7 @@ class Remedy(Record, frozen=True, kw_only=True):
     """Every setting of a run in which the target's whole workload was clean.
 
     `target`, `session`, `options`, `binding` and `concurrency` are what `compare` takes. The last
-    three fields say how the model was changed for that run.
+    four fields say how the model was changed for that run.
     """
 
     target: str
@@ -308,6 +309,7 @@ class Remedy(Record, frozen=True, kw_only=True):
     keep: tuple[str, ...] | None = None  # as `convert_to_fp16` takes it
     widened: bool = False  # by `convert_to_fp32`
     shapes: dict[str, tuple[int, ...]] = {}  # inputs whose shapes were fixed
+    rewrites: tuple[str, ...] = ()  # in words. `fix` makes them
 
 
 class Fault(Record, frozen=True, kw_only=True):

@@ -91,7 +91,9 @@ def _written(folder: Path, only: str) -> Iterator[NodeTest]:
 
 
 def _batch(tests: list[NodeTest], options: Options, isolate: bool) -> list[Counted]:
-    """Clean cases share their workers. Anything else is audited again, alone, as a user would."""
+    """Clean cases share their workers. So do alarms that the suite's values confirm, where a worker
+    is slow to start. Any other is audited again, alone, as a user would.
+    """
     findings: list[Counted] = []
     with Runner(options.timeout) as runner:
         for test in tests:
@@ -102,10 +104,12 @@ def _batch(tests: list[NodeTest], options: Options, isolate: bool) -> list[Count
                 continue  # the reference cannot run it
             again = []
             for each in audit(runner, case, plan_targets(runner, network, options), options).checks:
-                if isolate or each.verdict.needs_explaining:
+                found = _classified(test, case, each)
+                is_settled = each.target.traits.tunes and "false" not in found[1]
+                if isolate or (each.verdict.needs_explaining and not is_settled):
                     again.append(each.target.label)
                 else:
-                    findings.append(_classified(test, case, each))
+                    findings.append(found)
             if again:
                 findings += _alone(test, replace(options, targets=again, fp16=False))
     return findings

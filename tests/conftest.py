@@ -118,8 +118,14 @@ def release():
 
 
 @pytest.fixture(scope="session")
-def real_machine():
-    return epaudit.fingerprint()
+def gpu_env():
+    """Where the tests of a real GPU run their providers, if not in this environment."""
+    return os.environ.get("EPAUDIT_TEST_ENV")
+
+
+@pytest.fixture(scope="session")
+def real_machine(gpu_env):
+    return epaudit.fingerprint(gpu_env)
 
 
 @pytest.fixture(autouse=True)

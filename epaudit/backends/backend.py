@@ -1,7 +1,7 @@
 """What epaudit asks of a runtime. A new one fills in the abstract methods, and may do the rest."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,6 +11,7 @@ from onnx import NodeProto
 from epaudit.backends.run import Call, Run, Workload
 from epaudit.backends.target import OWN, Environment, Target, Traits, Variables
 from epaudit.base import EpauditError
+from epaudit.model.rewrites import Rewrite
 from epaudit.records import Runtime
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class Cure(Struct, frozen=True):
     is_reference: bool = False  # its target is the reference in all but name
     tensor: str | None = None
     optimizers: tuple[str, ...] = ()
+    misreading: Rewrite | None = None  # with it, the reference gives the target's values
     parts: tuple[tuple["Cure", tuple[NodeProto, ...]], ...] = ()  # where it cures several faults
 
     @classmethod
@@ -131,6 +133,14 @@ class Backend(ABC):
     def unfused(self, runner: "Runner", target: Target) -> set[str]:
         """The values that are still there in the graph that it really runs, if it can tell."""
         return set()
+
+    def fused_layers(self, run: Run, nodes: Collection[str]) -> list[str]:
+        """The runtime's own names for the kernels in which it has joined these nodes."""
+        return []
+
+    def warnings_on(self, runs: Iterable[Run], kind: str, nodes: Collection[str]) -> list[str]:
+        """The runtime's own warnings that bear on this kind of cause, or on these nodes."""
+        return []
 
     def exclusions(
         self, runner: "Runner", target: Target, nodes: Sequence[NodeProto]

@@ -33,6 +33,14 @@ def snapshot(folder: Path, suffix: str) -> Snapshot:
     return {path: (stat.st_size, stat.st_mtime_ns) for path, stat in found.items()}
 
 
+def share_timings(source: Path, destination: Path) -> None:
+    """Copy the timing caches that the destination lacks."""
+    for file in source.glob("*.timing"):
+        if not (destination / file.name).exists():
+            with suppress(OSError):  # without it, builds are only slower
+                shutil.copyfile(file, destination / file.name)
+
+
 def copy_of_cache(source: Path, destination: Path) -> Path:
     try:
         # Not the permissions: the provider must be able to add to the copy of a read-only cache.

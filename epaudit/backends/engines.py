@@ -45,7 +45,9 @@ def with_cache(
             return Cached(tried(target)[0])
         try:
             had_engine = caches.snapshot(own.folder, target.traits.cache_suffix)
+            caches.share_timings(own.folder, runner.timings(target))
             cached, verdict = _watched(runner, replace(target, cache=own.folder), tried)
+            caches.share_timings(runner.timings(target), own.folder)
             is_sound = not (verdict.fault or verdict is Verdict.SKIPPED)
             own.finish(
                 keep=is_sound and bool(caches.snapshot(own.folder, target.traits.cache_suffix))

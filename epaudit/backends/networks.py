@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,6 +14,7 @@ from epaudit.model import graph
 from epaudit.model.builder import editable
 from epaudit.model.cutting import tapped, with_fixed_inputs
 from epaudit.model.halving import halved, widened
+from epaudit.model.rewrites import Rewrite
 from epaudit.model.scopes import lifted
 from epaudit.model.signature import Slot, input_slots
 from epaudit.model.values import type_name
@@ -51,22 +53,33 @@ def types_of(runner: "Runner", network: Network) -> Types:
     return types_of(runner, network.whole) if network.whole else network.once("types", types)
 
 
+def rewritten(runner: "Runner", target: Target) -> Network:
+    """Its network after its `rewrites`. Raises RunFailed."""
+
+    def after(network: Network, rewrite: Rewrite) -> Network:
+        return network.once(
+            rewrite, lambda: network.of(rewrite.edit(network.graph, runner.dtypes(network)))
+        )
+
+    return reduce(after, target.rewrites, target.network)
+
+
 def edited(runner: "Runner", target: Target) -> ModelProto:
     """The graph that a target runs. Raises RunFailed."""
-    if (proto := target.network.proto) is None:
+    if target.network.proto is None:
         raise RunFailed(Failure("error", "start", "it is in the .ort format"))
+    proto = (network := rewritten(runner, target)).graph
     if target.widened:
         proto = widened(proto, runner.store)
     elif target.converts:
-        dtypes = runner.dtypes(target.network)
-        proto = halved(proto, dtypes, runner.store, set(target.keep or ()))
+        proto = halved(proto, runner.dtypes(network), runner.store, set(target.keep or ()))
     return with_fixed_inputs(proto, target.shapes) if target.shapes else proto
 
 
 def file_of(runner: "Runner", target: Target) -> Path:
     """The file of that graph: the user's own, where nothing has changed. Raises RunFailed."""
     network, source = target.network, target.network.source
-    edits = target.converts, target.widened, *target.shapes.items()
+    edits = target.converts, target.widened, *target.shapes.items(), *target.rewrites
     if not any(edits) and network.proto is source.proto:
         return source.file
     return network.once((*edits, target.keep), lambda: runner.store.save(edited(runner, target)))

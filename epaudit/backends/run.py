@@ -100,6 +100,7 @@ class Run(Struct, frozen=True):
     takes: tuple[Slot, ...] = ()  # the session's inputs and outputs, as it declares them
     gives: tuple[Slot, ...] = ()
     log: str = ""  # of opening the session
+    engines: Path | None = None  # the folder in which the session has left those, if any
 
     def succeeded(self) -> Self:
         if self.failure:

@@ -8,7 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from epaudit.backends.run import Call, Run, RunFailed, Workload
 from epaudit.backends.target import Environment, Network, Target
 from epaudit.backends.workers import Pool, Worker
 from epaudit.backends.workspace import Workspace
-from epaudit.base import replace
+from epaudit.base import progress, replace
 from epaudit.base.threads import Gate, outcome
 from epaudit.records import Cost, Runtime
 
@@ -83,11 +83,14 @@ class Runner(Workspace):
         def built() -> Worker:
             worker = self.pool.take(target, unmeasured=True)
             will_cache = target.caching != "none" and not target.backend.cache_problem(self, target)
-            if not (will_cache or target.traits.tunes or target.converts):
+            if not (will_cache or target.converts):
                 self._open(worker, target, file_of(self, target), (), measured=True)
             return worker
 
-        self._ahead.setdefault(target.label, self.start(built))
+        if target.traits.tunes:  # it cannot build before the shapes are known, but it can start
+            self.start(target.backend.ready, self, target)
+        else:
+            self._ahead.setdefault(target.label, self.start(built))
 
     def runtime(self, target: Target) -> Runtime:
         return target.backend.runtime(self.pool.hello(target))
@@ -137,7 +140,8 @@ class Runner(Workspace):
         with self.pool.lease(target, bool(repeats), outcome(ahead) if ahead else None) as worker:
             profiled = workload.samples if target.traits.tunes else ()
             run = self._open(worker, target, file, profiled, bool(repeats))
-            with self._at_work(target):
+            # Without a profile, it builds in the calls.
+            with self._at_work(target), _building(target, "running, or building for a new shape"):
                 run = worker.made(replace(run, workload=workload))
             if repeats:
                 run = self._timed(worker, run, repeats, alone)
@@ -157,7 +161,7 @@ class Runner(Workspace):
         if not (worker.opened and (held, worker.profiled) == (target, calls)):
             worker.close_session(resets_peak=measured)
             worker.process.mark_log()
-            with self._at_work(target, 1 if target.traits.tunes else math.inf):
+            with self._at_work(target, 1 if target.traits.tunes else math.inf), _building(target):
                 run = target.backend.open(worker, target, file, calls)
             worker.opened, worker.profiled = run, calls
             self.builds[target.label] += not target.is_reference
@@ -192,6 +196,10 @@ class Runner(Workspace):
             shared=shared,
         )
         return replace(run, runtime=runtime, cost=cost)
+
+
+def _building(target: Target, step: str = "building an engine") -> AbstractContextManager[None]:
+    return progress.timed(step) if target.traits.tunes else nullcontext()
 
 
 def _cores() -> int:

@@ -12,6 +12,7 @@ from onnx import ModelProto
 
 from epaudit.base import replace
 from epaudit.model.load import Model
+from epaudit.model.rewrites import Rewrite
 from epaudit.model.signature import input_slots
 from epaudit.records import Precision, Rounding
 
@@ -20,10 +21,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Variables = dict[str, str | None]  # None removes an inherited variable
+Profile = Mapping[str, tuple[tuple[int, ...], ...]]  # each input's least, usual and largest shape
 
 TF32 = "NVIDIA_TF32_OVERRIDE"  # every library of NVIDIA's reads it
 _SMALL_BYTES, _HEAVY_BYTES = 1 << 20, 64 << 20
-_CHANGEABLE = ("environment", "precision", "environ", "keep", "widened", "shapes")
+_CHANGEABLE = ("environment", "precision", "environ", "retimes", "keep", "widened", "shapes")
 
 
 class Environment(Struct, frozen=True):
@@ -76,7 +78,12 @@ class Target(Struct, frozen=True):
     caching: Literal["own", "user", "warm", "none"] = "none"
     cache: Path | None = None  # the folder of its engines
 
+    # One that `tunes` builds for the same shapes, and with the same timings, all through an audit.
+    profile: Profile = {}
+    retimes: bool = False  # it times its kernels afresh
+
     # How the runner edits the model for it.
+    rewrites: tuple[Rewrite, ...] = ()
     keep: tuple[str, ...] | None = None  # converted to fp16, but for these nodes
     widened: bool = False  # with its 16-bit floats in fp32
     shapes: Mapping[str, tuple[int, ...]] = {}  # inputs that are fixed
@@ -109,6 +116,11 @@ class Target(Struct, frozen=True):
     def converts(self) -> bool:
         """Whether the model itself is converted to fp16."""
         return self.keep is not None or (self.precision == "fp16" and self.traits.converts)
+
+    @property
+    def may_use_fp16(self) -> bool:
+        """Whether fp16 is only a permission, which each build uses where it is quicker."""
+        return self.precision == "fp16" and self.traits.tunes and not self.converts
 
     @property
     def rounding(self) -> Rounding:
@@ -146,7 +158,10 @@ class Target(Struct, frozen=True):
     def is_like(self, other: Self) -> bool:
         """Whether the two have the same settings, whatever they are run on and for."""
         apart = replace(other.uncached, model=self.model, label=self.label, required=self.required)
-        return replace(apart, is_reference=self.is_reference) == self.uncached
+        return replace(apart, is_reference=self.is_reference, profile=self.profile) == self.uncached
+
+    def rewritten(self, *more: Rewrite) -> Self:
+        return replace(self, rewrites=tuple(dict.fromkeys([*self.rewrites, *more])))
 
     def with_session(self, settings: Mapping[str, str]) -> Self:
         return replace(self, session={**self.session, **settings})
@@ -160,7 +175,7 @@ class Target(Struct, frozen=True):
             own, had, has = (getattr(each, table) for each in (self, before, after))
             joined = self.backend.joined(own, dict(has.items() - had.items()))
             new[table] = {key: v for key, v in joined.items() if key in has or key not in had}
-        return replace(self, **new)
+        return replace(self, **new).rewritten(*after.rewrites)
 
 
 class Network(Struct, frozen=True, eq=False):

@@ -129,11 +129,12 @@ class Pool:
     def lease(
         self, target: Target, unmeasured: bool = False, taken: Worker | None = None
     ) -> Iterator[Worker]:
-        """A worker that nothing else uses meanwhile. A reference waits for its only one."""
-        key = _key(target)
-        with (
-            self._turns.setdefault(key, threading.Lock()) if target.is_reference else nullcontext()
-        ):
+        """A worker that nothing else uses meanwhile.
+
+        A reference waits for its only one. So does a target that tunes, which is slow to start.
+        """
+        key, waits = _key(target), target.is_reference or target.traits.tunes
+        with self._turns.setdefault(key, threading.Lock()) if waits else nullcontext():
             worker = taken or self.take(target, unmeasured)
             try:
                 yield worker

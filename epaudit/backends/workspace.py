@@ -17,6 +17,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 from epaudit.backends.process import Process
 from epaudit.backends.run import RunFailed, Stage
+from epaudit.backends.target import Target
 from epaudit.backends.values import save_values
 from epaudit.backends.worker import serving
 from epaudit.base import EpauditError
@@ -44,6 +45,7 @@ class Workspace:
         self.store = Store(Path(tempfile.mkdtemp(dir=self.folder)))  # and what an audit writes
         self._threads = ThreadPoolExecutor(32)
         self._processes: list[Process] = []
+        self._timings: dict[object, Path] = {}
         self._lock = threading.Lock()
         self._closed, self._logs = False, itertools.count()
 
@@ -131,6 +133,14 @@ class Workspace:
             yield
         finally:
             _deadline.reset(token)
+
+    def timings(self, target: Target) -> Path:
+        """The folder of the timing cache that its builds share, so that they pick alike."""
+        key = target.environment, tuple(target.backend.variables(target).items())
+        with self._lock:
+            if key not in self._timings:
+                self._timings[key] = Path(tempfile.mkdtemp(dir=self.folder))
+            return self._timings[key]
 
     def save(self, values: Values) -> Path:
         return save_values(self.store, values)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import chdir, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,21 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
-from epaudit import api
 from epaudit.backends import Runner
 from epaudit.backends.ort.providers import Provider, known_provider
 from epaudit.backends.planning import environment_of
+from epaudit.backends.survey import survey
 from epaudit.backends.target import TF32
-from epaudit.base import EpauditError, progress
-from epaudit.base.privacy import redact
+from epaudit.base import EpauditError, progress, replace
+from epaudit.base.privacy import redact, shareable
 from epaudit.model import graph
 from epaudit.model.examples import convolution
+from epaudit.model.load import load_model
 from epaudit.model.weights import to_array
 from epaudit.options import Options
-from epaudit.records import Audit, Audits, SelfTest, Trial
+from epaudit.records import Audit, SelfTest, Trial
+from epaudit.workflows.batch.jobs import Job
+from epaudit.workflows.subject import plan_subject, sampled
 
 _SIZES = {"height": [64, 256], "width": [64, 256]}
 
@@ -30,6 +33,7 @@ _SIZES = {"height": [64, 256], "width": [64, 256]}
 class _Trials:
     """Each public method is one trial. Its docstring says what should hold."""
 
+    runner: Runner  # they share its workers, as the first build in a process is slow
     provider: Provider
     env: str | None
     folder: Path
@@ -37,7 +41,7 @@ class _Trials:
 
     def precisions(self) -> bool:
         """A healthy model is clean at each precision, with all its nodes on the provider."""
-        audit = self._compare(self._model(), self.provider.key, fp16=True, dims=_SIZES)
+        audit = self._compare(self._model(), self.provider.key, fp16=True, dims=_SIZES, quick=False)
         shares = {result.placement and result.placement.share for result in audit.results}
         return audit.exit_code == 0 and shares == {1}
 
@@ -57,8 +61,11 @@ class _Trials:
     def baseline(self) -> bool:
         """A baseline verifies."""
         path, target = self.folder / "case.epaudit", f"{self.provider.key}:fp32"
-        api.record(self._model(), path, targets=target, env=self.env, samples=1)
-        return self._noted(api.verify(path, env=self.env)).exit_code == 0
+        keywords = {"env": self.env, "quick": True}
+        Job("record", self._model(), path, keywords | {"targets": target, "samples": 1}).run(
+            self.runner
+        )
+        return self._noted(Job("verify", None, path, keywords)).exit_code == 0
 
     def bundle(self) -> bool:
         """A limit that fp16 cannot meet gives a reproducer that shows it."""
@@ -88,12 +95,14 @@ class _Trials:
         return cached.verdict.clean or "refuses the engine" in cached.reason
 
     def _on_cache(self, precision: str, built_from: Callable[[], Path]) -> Audit:
-        """The audit of a cache that another process has filled, as an application does."""
+        """The audit of a cache that another session has filled, as an application does."""
         (cache := self.folder / f"engines{len(list(self.folder.iterdir()))}").mkdir()
-        options = {"trt_engine_cache_enable": "True", "trt_engine_cache_path": cache.name}
-        given = {f"{self.provider.key}.{key}": value for key, value in options.items()}
-        with _variable(TF32, None), chdir(self.folder):  # on Windows, the path must be ASCII
-            self._compare(built_from(), precision, options=given, samples=1)
+        runner, spec = self.runner, f"{self.provider.key}:{precision}"
+        options = Options(targets=[spec], env=self.env, samples=1, quick=True)
+        with _variable(TF32, None):
+            subject = plan_subject(runner, load_model(built_from()), None, options)
+            application = replace(subject.targets[0], caching="user", cache=cache)
+            runner.run(application, sampled(runner, subject, options).workload)
             return self._compare(self._model(), "tf32", engine_cache=cache, samples=1)
 
     def _model(self, name: str = "image", scale: float = 1) -> Path:
@@ -106,11 +115,11 @@ class _Trials:
 
     def _compare(self, model: Path, target: str = "fp32", **keywords: Any) -> Audit:
         spec = target if target == self.provider.key else f"{self.provider.key}:{target}"
-        return self._noted(api.compare(model, targets=spec, env=self.env, **keywords))
+        keywords = {"targets": spec, "env": self.env, "quick": True, **keywords}
+        return self._noted(Job("compare", model, keywords=keywords))
 
-    def _noted(self, audit: Audit | Audits) -> Audit:
-        assert isinstance(audit, Audit)
-        self.audits.append(audit)
+    def _noted(self, job: Job) -> Audit:
+        self.audits.append(audit := job.run(self.runner))
         return audit
 
 
@@ -120,8 +129,9 @@ def run_trials(provider: str = "tensorrt", env: str | None = None) -> SelfTest:
         raise EpauditError(f"there are no trials for {provider!r}; give -t tensorrt or -t cuda")
     with Runner(120) as runner:
         python = env and str(environment_of(runner, Options(targets=[provider], env=env)).python)
-        machine = api.fingerprint(python)
-        trials, results = _Trials(traits, python, runner.store.folder), []
+        machine = shareable(survey(runner, python))
+        (folder := runner.folder / "trials").mkdir()
+        trials, results = _Trials(runner, traits, python, folder), []
         if any(each.name == traits.key and each.started for each in machine.providers):
             for name, method in vars(_Trials).items():
                 is_trial = callable(method) and not name.startswith("_")

@@ -8,6 +8,8 @@ from epaudit.base import joined, replace
 from epaudit.base.privacy import without_identity
 from epaudit.base.subsets import minimise
 from epaudit.explain.experiments import Experiments
+from epaudit.explain.fusions import fused
+from epaudit.explain.misreadings import misread
 from epaudit.explain.ranges import out_of_range
 from epaudit.judge.checks import varying_outputs
 from epaudit.records import Verdict
@@ -26,9 +28,13 @@ def find_cause(tests: Experiments) -> Cure | None:
         [cure for cure in theirs if cure.specific],
         _tf32(given),
         out_of_range,
-        [cure for cure in theirs if not cure.specific],
+        [cure for cure in theirs if cure.kind == "optimizer"],
+        fused,
+        [cure for cure in theirs if not cure.specific and cure.kind != "optimizer"],
         _precision(given),
     ]
+    # It takes no build. But where those are cheap, an optimiser's name says more.
+    steps.insert(0 if given.traits.tunes else len(steps), misread)
     if tests.fault.verdict is Verdict.UNSTABLE:  # rounding explains it, so precision is the point
         steps = [_tf32(given), out_of_range, _precision(given)]
     for step in steps:

@@ -8,6 +8,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Collection, Sequence, Set
 from contextlib import suppress
+from functools import cached_property
 
 from onnx import NodeProto
 
@@ -17,13 +18,17 @@ from epaudit.base.subsets import minimise
 from epaudit.explain.cuts import FEW, Cuts
 from epaudit.explain.finding import Finding
 from epaudit.explain.pieces import Pieces, borders, floats_among
-from epaudit.judge import check
+from epaudit.explain.ranges import strays_of
+from epaudit.explain.together import checked_together
+from epaudit.judge import Case, check
 from epaudit.judge.branches import along_branches
 from epaudit.model import graph
+from epaudit.model.values import FP16_MAX
 from epaudit.records import Verdict
 
 _PIECES = 16
 _FUSED = 16  # so few nodes may well be one fusion, of which no half shows the fault
+_PARTS = 8  # of a cut, each of which one build tries without
 _TO_NARROW = 0.4  # of the time that is left
 
 
@@ -107,10 +112,19 @@ class _Search:
                     self._count(len(nodes))
         return guesses
 
+    @cached_property
+    def _too_large(self) -> set[str]:
+        """A value that the target's floats cannot hold, such as a mask, is no place to cut."""
+        if "fp16" not in self.target.rounding:
+            return set()
+        strays = strays_of(self.runner, self.whole.case, self.cuts.cutter.model)
+        return {each.name for each in strays if each.peak > FP16_MAX} - self.cuts.cutter.outputs
+
     def _worst_piece(self, nodes: list[int]) -> list[int]:
         """Only a guess, so no rounded run is spent on it."""
         cutter, inside = self.cuts.cutter, set(nodes)
         names = floats_among(self.cuts, (n for i in nodes for n in cutter.nodes[i].output))
+        names = [name for name in names if name not in self._too_large]
         for taps in borders(cutter, names, max(_FUSED, -(-len(names) // _PIECES))):
             pieces = Pieces.tapped(self.cuts, self.target, taps, set(cutter.needs(nodes)))
             own = [each for each in pieces.pairing.segments if each.value in set(taps)]
@@ -123,12 +137,17 @@ class _Search:
 
     def _shrink(self, nodes: list[int]) -> list[int]:
         # Halves first: each success halves the cost of all later probes.
-        while len(nodes) > _FUSED:
+        at_once = self.target.traits.tunes and self.fault.verdict is Verdict.DIVERGED
+        while len(nodes) > _FUSED * (1 + at_once):
             size, quarter = -(-len(nodes) // 2), len(nodes) // 4
             halves = nodes[:size], nodes[-size:], nodes[quarter : quarter + size]
             if not (smaller := next(filter(self._fails, halves), None)):
                 break
             nodes = smaller
+        if at_once and len(nodes) <= FEW:
+            with suppress(RunFailed):
+                if self._fails(fewest := self._in_few_builds(nodes)):
+                    return fewest
         lengths = range(1, len(nodes))
         nodes = nodes[: 1 + bisect_left(lengths, True, key=lambda n: self._fails(nodes[:n]))]
         lengths = range(1, len(nodes))
@@ -136,6 +155,41 @@ class _Search:
         if len(nodes) > FEW:
             nodes = minimise(nodes, self._fails, finest=len(nodes) // 8)
         return minimise(nodes, self._fails, len(nodes) <= _FUSED) if len(nodes) <= FEW else nodes
+
+    def _in_few_builds(self, nodes: list[int]) -> list[int]:
+        """One build tries each node alone. Then each tries the rest without each of its parts."""
+        if alone := self._wrong_among([[index] for index in nodes if nodes[1:]], True):
+            return alone[0]
+        while len(nodes) > 2:
+            size = -(-len(nodes) // _PARTS)
+            rests = [nodes[:start] + nodes[start + size :] for start in range(0, len(nodes), size)]
+            if not (wrong := self._wrong_among(rests, self._must_matter)):
+                break
+            needed = [index for index in nodes if all(index in rest for rest in wrong)]
+            is_enough = bool(needed) and self._fails(needed)
+            nodes = needed if is_enough else wrong[-1]
+            if is_enough and size == 1:
+                break
+        return nodes
+
+    def _wrong_among(self, choices: list[list[int]], must_matter: bool) -> list[list[int]]:
+        """Those that show the fault when all are built side by side."""
+        cases = {tuple(chosen): case for chosen in choices if (case := self._case_of(chosen))}
+        seen = checked_together(self.runner, list(cases.values()), self.target) if cases else []
+        return [
+            list(chosen)
+            for chosen, each in zip(cases, seen, strict=True)
+            if each.against(self.fault) == "same"
+            and (not must_matter or self.cuts.spoils(chosen, each, self.fault.verdict))
+        ]
+
+    def _case_of(self, chosen: Sequence[int]) -> Case | None:
+        """None where the reference cannot run the cut, so that it says nothing."""
+        with suppress(RunFailed):
+            return self.cuts.case_of(
+                chosen, None if self._tapped else self.cuts.cutter.ends(chosen)
+            )
+        return None
 
     def _fails(self, chosen: Sequence[int]) -> bool:
         key = tuple(chosen)
@@ -150,10 +204,8 @@ class _Search:
 
     def _probe(self, chosen: Sequence[int]) -> bool:
         cutter = self.cuts.cutter
-        try:
-            case = self.cuts.case_of(chosen, None if self._tapped else cutter.ends(chosen))
-        except RunFailed:
-            return False  # the reference cannot run this cut, so it says nothing
+        if not (case := self._case_of(chosen)):
+            return False
         seen = check(self.runner, case, self.target)
         if seen.against(self.fault) != "same" or (
             self._must_matter and not self.cuts.spoils(chosen, seen, self.fault.verdict)

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
-from epaudit.backends import OutOfTime, Runner
+from epaudit.backends import OutOfTime, RunFailed, Runner
 from epaudit.base import progress, replace
 from epaudit.explain.elsewhere import cause_elsewhere
 from epaudit.explain.faults import cured, explain, held_to
 from epaudit.explain.finding import Check, Finding, Gaps, IsNews
 from epaudit.explain.mending import within_gaps
 from epaudit.explain.nodes import with_nodes
-from epaudit.explain.overflow import hidden_overflows
+from epaudit.explain.overflow import forcing_fp16, hidden_overflows
 from epaudit.explain.search import searched
 from epaudit.judge import Case, Judgement, check
 from epaudit.judge.checks import envelope_of
@@ -91,11 +91,26 @@ def _with_faults(runner: Runner, case: Case, each: Check) -> Check:
 
 def _with_remedy(runner: Runner, overflow: Finding) -> Finding:
     """A clean run of the cure is not enough, where the provider hides what is left."""
-    with suppress(OutOfTime):
-        cure = overflow.cure and overflow.cure.target
-        if cure and not hidden_overflows(runner, overflow.case, cure):
-            return replace(overflow, remedy=cured(runner, overflow.case, cure))
+    case, cure = overflow.case, overflow.cure and overflow.cure.target
+    with suppress(OutOfTime, RunFailed):
+        if overflow.target.may_use_fp16:
+            overflow = _proven(runner, overflow)
+        if cure and not hidden_overflows(runner, case, cure):
+            return replace(overflow, remedy=cured(runner, case, cure))
     return overflow
+
+
+def _proven(runner: Runner, overflow: Finding) -> Finding:
+    """By a build that has no choice. Where that shows it, so can a script."""
+    progress.say("  forcing fp16 there")
+    seen = check(runner, overflow.case, forcing_fp16(runner, overflow.case, overflow.target))
+    is_shown, cure = seen.verdict is Verdict.DIVERGED, overflow.cure
+    assert cure
+    made = Experiment(change="fp16 forced there", outcome="same" if is_shown else "inconclusive")
+    words = "A build with fp16 forced there is wrong" if is_shown else "No build could be made to"
+    cure = replace(cure, summary=f"{cure.summary}. {words}")
+    shown = Finding(overflow.case, seen) if is_shown else None
+    return replace(overflow, cure=cure, experiments=(made,), cut=shown, reproducible=is_shown)
 
 
 def _harmless_tf32(

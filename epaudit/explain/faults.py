@@ -9,6 +9,7 @@ from epaudit.backends import Cure, OutOfTime, Run, RunFailed, Runner, Target
 from epaudit.base import replace
 from epaudit.explain.finding import OUT_OF_TIME, Finding, Ruling
 from epaudit.explain.investigation import investigate, investigate_another, investigate_unstable
+from epaudit.explain.misreadings import gives_the_same
 from epaudit.judge import Case, Judgement, check
 from epaudit.model import graph
 from epaudit.records import Verdict
@@ -87,6 +88,9 @@ class _Hunt:
             self.seek_remedy(current)
             if not latest.nodes or latest.ruling.side == "reference":
                 break
+            misreading = latest.cure and latest.cure.misreading
+            if misreading and gives_the_same(self.runner, self.case, current, misreading):
+                return  # it accounts for all that is wrong
             cut_out |= latest.values | self._twins(latest)
         else:
             self.notes.append("the search for further faults ends here")

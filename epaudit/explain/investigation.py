@@ -13,7 +13,7 @@ from epaudit.explain.culprit import locate, wrong_twins
 from epaudit.explain.cuts import can_cut
 from epaudit.explain.experiments import Experiments
 from epaudit.explain.finding import OUT_OF_TIME, Finding
-from epaudit.explain.ranges import keeping, out_of_range
+from epaudit.explain.ranges import keeping, out_of_range, scaled_into_range
 from epaudit.explain.triggers import shrunk
 from epaudit.model import graph
 from epaudit.records import Verdict
@@ -25,7 +25,9 @@ Part = Callable[[Runner, Finding], Finding]
 
 def investigate(runner: Runner, known: Finding) -> Finding:
     """Its trigger, its cause, its culprit, and the side that is wrong."""
-    steps = (narrowed, shrunk, _with_cause, with_culprit, _made_specific, _ruled)
+    steps: list[Part] = [narrowed, shrunk, _with_cause, with_culprit, _made_specific, _ruled]
+    if known.target.traits.tunes:  # an experiment on the whole model would take minutes
+        steps = [narrowed, shrunk, _with_overflow, _with_cause_of_culprit, _ruled]
     return through(runner, known, *steps)
 
 
@@ -44,7 +46,7 @@ def investigate_another(runner: Runner, shown: Finding, known: Set[str]) -> Find
     """A fault outside the nodes that make the `known` values. Its cause is sought on its cut."""
     progress.say("  looking for another fault")
     found = locate(runner, shown, known)
-    return found and through(runner, found, _with_cause, _made_specific, _ruled)
+    return found and through(runner, found, _with_cause, _sharpened, _ruled)
 
 
 def through(runner: Runner, known: Finding, *steps: Part) -> Finding:
@@ -69,6 +71,20 @@ def with_culprit(runner: Runner, known: Finding) -> Finding:
         return replace(known, notes=(*known.notes, *[OUT_OF_TIME] * (runner.seconds_left <= 0)))
 
 
+def _with_overflow(runner: Runner, known: Finding) -> Finding:
+    """The reference's values show where one would be, so no search is needed for it."""
+    tests = Experiments(runner, known)
+    if not (cure := scaled_into_range(tests)):
+        return replace(known, experiments=(*known.experiments, *tests.made))
+    makers = (node for node in known.case.model.graph.graph.node if cure.tensor in node.output)
+    known = replace(known, cure=cure, experiments=(*known.experiments, *tests.made))
+    return known.at(makers, minimal=True)
+
+
+def _with_cause_of_culprit(runner: Runner, known: Finding) -> Finding:
+    return known if known.cure else through(runner, known, with_culprit, _with_cause, _sharpened)
+
+
 def _with_cause(runner: Runner, known: Finding) -> Finding:
     tests = Experiments(runner, known.smallest)
     if tests.case.workload.concurrency > 1:  # `narrowed` has tried one thread
@@ -78,18 +94,26 @@ def _with_cause(runner: Runner, known: Finding) -> Finding:
     else:
         cure = find_cause(tests) or tests.uncured()
     if known.cut and cure.kind == "dynamic-shapes":  # a cut's inputs are not the model's
-        cure = replace(cure, target=None)
+        target = known.target.on(known.case.tested)
+        others = target.backend.experiments(runner, target, known.case.workload.samples)
+        cure = next((each for each in others if each.kind == cure.kind), replace(cure, target=None))
     return replace(known, cure=cure, experiments=(*known.experiments, *tests.made))
 
 
 def _made_specific(runner: Runner, known: Finding) -> Finding:
-    """A second fault can hide a cure on the whole model, or leave only a blunt one."""
+    """A second fault can hide a cure on the whole model, and some are only sought in a cut."""
+    if known.kind == "unknown" and known.cut and known.cut.judgement.verdict.fault:
+        found = find_cause(tests := Experiments(runner, known.cut))
+        if found and found.kind != "dynamic-shapes":
+            known = replace(known, cure=found, experiments=(*known.experiments, *tests.made[-1:]))
+    return _sharpened(runner, known)
+
+
+def _sharpened(runner: Runner, known: Finding) -> Finding:
+    """With a narrower cure than the blunt one that it has."""
     cure, tests, culprit = known.cure, Experiments(runner, known.smallest), known.culprit
     if cure is None or cure.specific or tests.fault.verdict is Verdict.UNSTABLE:
         return known
-    if cure.kind == "unknown" and known.cut:
-        found = find_cause(tests)
-        cure = found if found and found.kind != "dynamic-shapes" else cure
     better = tests.target.backend.sharpened(cure, tests.target, tests.tried)
     if cure.kind == "precision" and culprit and culprit.minimal and tests.target.converts:
         kept, better = keeping(tests.target, culprit.nodes), out_of_range(tests)

@@ -1,4 +1,7 @@
-"""Finds the overflows of fp16 that a provider hides, as the CPU's does by computing in fp32."""
+"""Finds the overflows of fp16 that a provider hides by computing in fp32.
+
+The CPU's always does that. TensorRT does where fp32 is quicker, which another build may not find.
+"""
 
 from collections.abc import Container, Sequence
 from contextlib import suppress
@@ -11,7 +14,7 @@ from epaudit.backends.networks import edited
 from epaudit.base import replace
 from epaudit.base.subsets import minimise
 from epaudit.explain.finding import Finding
-from epaudit.explain.ranges import Stray, around, keeping, strays_of
+from epaudit.explain.ranges import Stray, around, keeping, scalable_strays, strays_of
 from epaudit.judge import Case, Judgement, judge
 from epaudit.judge.branches import along_branches
 from epaudit.model import graph
@@ -24,6 +27,7 @@ from epaudit.model.halving import (
     overflowing,
     widened,
 )
+from epaudit.model.scaling import scaled_down
 from epaudit.model.values import FP16_MAX
 
 _MOST = 4  # overflows that are named
@@ -32,7 +36,7 @@ _MOST = 4  # overflows that are named
 def hides_overflow(target: Target) -> bool:
     proto = target.network.proto
     if not proto or target.traits.gpu or target.widened:
-        return False
+        return bool(proto) and target.may_use_fp16
     return target.converts or target.precision == "fp16" or narrowest_float(proto) == "fp16"
 
 
@@ -49,6 +53,8 @@ def hidden_overflows(runner: Runner, case: Case, target: Target) -> list[Finding
         if real.is_converted:
             nodes = (cutter.nodes[index] for index in around(cutter, list(strays.values())))
             cure = keeping(target, map(graph.label, nodes))
+        if target.may_use_fp16 and (large := scalable_strays(runner, case, case.tested)):
+            cure = target.rewritten(scaled_down({stray.name: stray.peak for stray in large}))
         left = list(strays)
         while len(found) < _MOST and left and real.shows(left):
             some = minimise(left, lambda names: bool(real.shows(names)))
@@ -56,7 +62,9 @@ def hidden_overflows(runner: Runner, case: Case, target: Target) -> list[Finding
             left = [name for name in left if name not in chain]
             stray, seen = strays[start], real.shows(some)
             assert seen
-            summary = f"{stray}; {target.traits.name} hides that by computing in fp32"
+            how = f"{target.traits.name} hides that by computing in fp32"
+            how = "this build chose fp32 there, and another may not" if target.may_use_fp16 else how
+            summary = f"{stray}; {how}"
             makers = (
                 [cutter.made_by[stray.name]]
                 if stray.name in cutter.made_by
@@ -68,6 +76,19 @@ def hidden_overflows(runner: Runner, case: Case, target: Target) -> list[Finding
     return found
 
 
+def forcing_fp16(runner: Runner, case: Case, target: Target) -> Target:
+    """With the nodes around the values that fp16 cannot hold converted, so that no build is lucky.
+
+    Raises RunFailed.
+    """
+    flat = along_branches(runner, replace(case, model=case.tested))
+    cutter = Cutter(flat.model.graph)
+    strays = [each for each in strays_of(runner, flat, cutter.model) if each.peak > FP16_MAX]
+    forced = {graph.label(cutter.nodes[index]) for index in around(cutter, strays)}
+    others = map(graph.label, graph.all_nodes(case.tested.graph.graph))
+    return replace(target, keep=tuple(label for label in others if label not in forced))
+
+
 class _Real:
     """The target's graph, run by the reference in float16's range. It may raise RunFailed."""
 
@@ -75,6 +96,10 @@ class _Real:
         self.runner, self.case, self.target = runner, case.on(case.workload.samples), target
         self.is_converted = target.converts or target.precision == "fp16"
         as_run = replace(target, keep=target.keep or ()) if self.is_converted else target
+        if target.may_use_fp16:  # its builder folds these statistics before it narrows any weight
+            nodes = graph.all_nodes(case.tested.graph.graph)
+            folded = (graph.label(node) for node in nodes if node.op_type == "BatchNormalization")
+            as_run = replace(target, keep=tuple(folded))
         self.network = case.tested.of(edited(runner, replace(as_run, shapes={})))
         self.wide = widened(self.network.graph, runner.store)
         dtypes = runner.dtypes(self.network)

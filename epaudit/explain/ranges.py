@@ -2,13 +2,13 @@
 
 import itertools
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from msgspec import Struct
 from onnx import ModelProto, TensorProto
 
-from epaudit.backends import Cure, Runner, Target, Workload, read_values
+from epaudit.backends import Cure, Network, Runner, Target, Workload, read_values
 from epaudit.base import progress, replace
 from epaudit.base.subsets import minimise
 from epaudit.explain.cuts import can_cut
@@ -19,6 +19,7 @@ from epaudit.model import graph
 from epaudit.model.builder import editable
 from epaudit.model.cutting import Cutter, tapped
 from epaudit.model.halving import holds_narrow_floats, widened
+from epaudit.model.scaling import scalable, scaled_down
 from epaudit.model.values import FP16_MAX
 from epaudit.model.weights import pieces
 from epaudit.records import Verdict
@@ -55,11 +56,40 @@ def out_of_range(tests: Experiments) -> Cure | None:
         return _native(tests)
     if given.rounding not in ("fp16", "fp16 sums"):
         return None
+    if given.may_use_fp16 and (cure := scaled_into_range(tests)):
+        return cure
     change = "values outside fp16's range kept in fp32"
     progress.say(f"  trying {change}")
     cure = _converted(tests)
     tests.note(change, "cured" if cure else "inconclusive")
     return cure
+
+
+def scaled_into_range(tests: Experiments) -> Cure | None:
+    """For a runtime that picks each layer's precision itself, and so may ignore a cast to fp32."""
+    runner, case, given = tests.runner, tests.case, tests.target
+    if not (given.may_use_fp16 and can_cut(case, given)) or case.script or tests.fault.failure:
+        return None
+    if not (strays := scalable_strays(runner, case, case.model)):
+        return None
+    scaled = given.rewritten(scaled_down({stray.name: stray.peak for stray in strays}))
+    if not tests.cures("values beyond fp16's range scaled down", scaled):
+        return None
+    summary = f"{strays[0]}{_and_more(strays[1:])}"
+    return Cure("range", summary, scaled, specific=True, tensor=strays[0].name)
+
+
+def scalable_strays(runner: Runner, case: Case, network: Network) -> list[Stray]:
+    """Those that are too large, and that a power of two can bring into range."""
+    model = network.graph
+    wide = widened(model, runner.store) if holds_narrow_floats(model) else editable(model)
+    strays = strays_of(runner, replace(case, model=network), wide)
+    names = scalable(Cutter(model), {stray.name: stray.peak for stray in strays})
+    return [stray for stray in strays if stray.name in names]
+
+
+def _and_more(others: Sequence[Stray]) -> str:
+    return f" ({len(others)} more: {', '.join(s.name for s in others[:3])})" if others else ""
 
 
 def first_overflow(runner: Runner, case: Case) -> Stray | None:
@@ -103,10 +133,11 @@ def _converted(tests: Experiments) -> Cure | None:
     spoilt = {index for stray in needed for index in chains[stray]}
     along = (s for s in strays if s in needed or (s.peak > FP16_MAX and chains[s] & spoilt))
     others = [stray for stray in along if stray is not first]
-    more = f" ({len(others)} more: {', '.join(s.name for s in others[:3])})" if others else ""
     still = "" if best.clean else "; with that kept in fp32, the model is still unstable"
     cured = kept([first, *others]) if best.clean else None
-    cure = Cure("range", f"{first}{more}{still}", cured, specific=True, tensor=first.name)
+    cure = Cure(
+        "range", f"{first}{_and_more(others)}{still}", cured, specific=True, tensor=first.name
+    )
     parts = {}
     for stray in needed if len(needed) <= _APART else ():
         start = next((s for s in strays if cutter.made_by.get(s.name) in chains[stray]), stray)

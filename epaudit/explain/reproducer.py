@@ -54,7 +54,9 @@ def build_reproducer(runner: Runner, found: Finding, anonymous: bool) -> Reprodu
         wrong, right = shown.target, None
         if found.ruling.side == "reference":
             wrong, right = shown.case.model.reference, found.ruling.values
-        script, written = _write(runner, shown, wrong.on(shown.case.tested), right)
+        # Where another build may pick other kernels, this one's are part of the evidence.
+        engines = shown.judgement.run.engines if found.kind == "tactic" else None
+        script, written = _write(runner, shown, wrong.on(shown.case.tested), right, engines)
         if found.provoked_by and not anonymous:
             whole = read_values(found.provoked_by.call.inputs)
             write_npz(script.with_name("trigger.npz"), [dict(_arrays(whole))])
@@ -130,7 +132,7 @@ def _arrays(values: Values) -> dict[str, Array]:
 
 
 def _write(
-    runner: Runner, shown: Finding, wrong: Target, right: Path | None
+    runner: Runner, shown: Finding, wrong: Target, right: Path | None, engines: Path | None
 ) -> tuple[Path, Reproducer]:
     """`wrong` is how the script runs the model, and `right` is what it should get, if known."""
     case, fault, network = shown.case, shown.judgement, wrong.network
@@ -172,7 +174,8 @@ def _write(
         "timeout": runner.timeout + _SLOWEST_START,
         "limits": {output.name: _limit(output, expected[output.name]) for output in bad},
     }
-    script = plain.backend.reproducer(runner, folder, Run(plain, case.workload), settings)
+    run = Run(plain, case.workload, engines=engines)
+    script = plain.backend.reproducer(runner, folder, run, settings)
     has_one_call = len(case.workload.calls) == 1
     command = _command(plain, model.name) + " --against original.onnx" * bool(case.copy)
     return script, Reproducer(folder, "", graph=text, command=command * has_one_call)
@@ -210,7 +213,7 @@ def _listing(runner: Runner, network: Network, run_as: ModelProto, call: Call) -
 
 def _command(target: Target, model: str) -> str:
     """That audits the reproducer's own files."""
-    precision = "fp32" if target.converts else target.precision
+    precision = "fp32" if target.converts and target.traits.converts else target.precision
     words = ["epaudit", "compare", model, "--inputs", "inputs.npz"]
     words += [
         "-t",

@@ -184,7 +184,10 @@ class _Rewrite:
             if is_long:
                 error = build.op("Mul", self.sums.lost(node), self.gains[self.turn % _GAINS])
             else:
-                error = self._error(own, self.total if is_narrow else build.scalar(_splitter(20)))
+                own_size = self.sums.partial(node) if is_narrow else own
+                error = self._error(
+                    own_size, self.total if is_narrow else build.scalar(_splitter(20))
+                )
                 error = build.op("Mul", error, self._growth_of(node, terms))
             build.op("Add", own, error, output=result)
             last = build.nodes[-1]

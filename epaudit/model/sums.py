@@ -22,7 +22,7 @@ _LONG, _LONG_AXIS, _LONG_ROW = 1 << 8, 1 << 10, 1 << 13
 # as much, as may any provider that works on many channels at once.
 _OTHER_ORDERS = 4.0
 _LOST_BY_TERM = 2.0**-27  # at most, as a share of the result. More is a fault of the reference
-_FINITE = 1e30
+_FINITE, _SQUARABLE = 1e30, 1e6
 
 
 class Sums:
@@ -61,6 +61,20 @@ class Sums:
         sizes += first[-1:] if node.op_type == "MatMul" else ()
         is_fed = node.op_type == "MatMul" and not self.fed.isdisjoint(node.input)
         return next((size for size in sizes if isinstance(size, int)), math.inf if is_fed else 0)
+
+    def partial(self, node: NodeProto) -> str:
+        """How large its sums of products grow on the way: more than a total that cancels."""
+        build, total = self.build, str(node.output[0])
+        if node.op_type not in ("MatMul", "Gemm", "Conv", "ConvTranspose"):
+            return total
+        twin, factors = NodeProto(), [build.clip(name, _SQUARABLE) for name in node.input[:2]]
+        twin.CopyFrom(node)
+        twin.name, twin.output[:] = build.fresh(), [squares := build.fresh()]
+        twin.input[:] = [build.op("Mul", name, name) for name in factors]
+        if node.op_type == "Gemm" and build.opset < 11:  # it must have a bias
+            twin.input.append(build.scalar(0.0))
+        build.nodes.append(twin)
+        return build.op("Max", build.op("Abs", total), build.op("Sqrt", build.op("Abs", squares)))
 
     def last_size(self, name: str) -> str:
         """As a float32 scalar."""

@@ -36,9 +36,14 @@ _PLAIN_CAUSES = {
     "shared",
     "loop",
     "kernel",
+    "ignored",
+    "formula",
+    "narrowed",
+    "tactic",
 }
 _CAUSE_WORDS = {
     "range": "a value leaves the range of fp16",
+    "fusion": "a fusion of these nodes: it goes away when they are kept apart",
     "converter": "the copy computes something else than its original",
     "export": "the cached path differs from running the whole sequence again",
     "quantisation": "quantisation loses this much",
@@ -141,6 +146,7 @@ def _fault(fault: Fault) -> Fault:
     if remedy and (
         remedy.keep
         or remedy.shapes
+        or remedy.rewrites
         or any(impersonal(each) != each for each in (remedy.session, remedy.options))
     ):
         remedy, cause = None, cause and replace(cause, fix="")

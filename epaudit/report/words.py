@@ -20,7 +20,10 @@ from epaudit.records import (
 
 _NAMED_NODES = 20
 _SAME_ANSWERS, _COVERED = 2, 12
-_IN_THE_MODEL = ("range", "precision", "optimizer", "converter", "quantisation", "unknown")
+_IN_THE_MODEL = (
+    *("range", "precision", "optimizer", "converter", "quantisation", "unknown"),
+    *("ignored", "formula", "fusion"),
+)
 _LATENCY_CHANGE = 1.3  # below this factor, a few timed runs cannot tell
 
 
@@ -338,6 +341,7 @@ def _fault_lines(fault: Fault) -> Iterator[Line]:
         yield Line(
             "cause", cause.summary + (f" ({tried})" if cause.kind == "unknown" and tried else "")
         )
+        yield from (Line("warned", warning) for warning in cause.warnings)
         if cause.onset:
             yield Line("begins", f"at {cause.onset}")
     if (culprit := fault.culprit) and culprit.magnify:
@@ -369,7 +373,7 @@ def settings(result: TargetResult) -> list[str]:
 
 def remedy_flags(remedy: Remedy) -> str:
     """The flags that audit a remedy, unless it needs another model."""
-    if remedy.keep is not None or remedy.widened or remedy.shapes:
+    if remedy.keep is not None or remedy.widened or remedy.shapes or remedy.rewrites:
         return ""
     flags = ["-t", remedy.target]
     for flag, values in (("-O", remedy.options), ("-S", remedy.session)):

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from epaudit.backends import Run, Runner, Target, Workload
 from epaudit.backends.engines import REPLACED, with_cache
+from epaudit.backends.profiles import profile_of
 from epaudit.base import ledger, progress, replace
 from epaudit.base.threads import Leave, staggered
 from epaudit.explain.copies.converter import examine_copy
@@ -85,7 +86,10 @@ def _checked(runner: Runner, case: Case, alone: bool, asked: Target, leave: Leav
         if (start := asked.backend.ready(runner, asked.on(case.tested))).failure:
             found = Check(asked, Judgement(_diagnosed(runner, start)))
         else:
-            seen, use, notes = with_cache(runner, start.target, case.workload.samples, tried)
+            target, calls = start.target, case.workload.samples
+            if target.traits.tunes:
+                target = replace(target, profile=profile_of(target, calls))
+            seen, use, notes = with_cache(runner, target, calls, tried)
             is_unused = (
                 use and use.kind != "own" and not use.used and REPLACED not in "".join(notes)
             )

@@ -75,6 +75,13 @@ def _fault(runner: Runner, case: Case, each: Check, found: Finding, options: Opt
         tensor=cure.tensor,
         onset=case.onset(affected | {first.sample}),
         experiments=found.experiments,
+        warnings=tuple(
+            first.run.target.backend.warnings_on(
+                [first.run, found.smallest.judgement.run],
+                cure.kind,
+                list(map(graph.label, found.nodes)),
+            )
+        ),
     )
     culprit = found.culprit and replace(
         found.culprit,
@@ -107,6 +114,7 @@ def _remedy(clean: Run) -> Remedy:
         keep=target.keep,
         widened=target.widened,
         shapes=dict(target.shapes),
+        rewrites=tuple(each.words for each in target.rewrites),
     )
 
 

@@ -30,7 +30,7 @@ from epaudit.workflows.names import Names
 from epaudit.workflows.prompts import with_generation, with_prompts
 from epaudit.workflows.results import result_of
 
-_NOT_IF_QUICK = ("single nodes", "the reference itself", "overflow that a CPU hides", "randomness")
+_NOT_IF_QUICK = ("single nodes", "the reference itself", "hidden overflow", "randomness")
 Amend = Callable[[Check, TargetResult], TargetResult]
 
 

@@ -24,14 +24,17 @@ class Bench:
     folder: Path
     repeats: int
     cluster: str = ""
+    env: str = ""  # one with TensorRT, its provider and Polygraphy
 
     def compare(self, model: Path, *flags: str | Path) -> Command:
         return [*EPAUDIT, "compare", model, "--json", "audit.json", *flags]
 
-    def once(self, *commands: Command) -> Usage:
-        """With an empty cache and no report, so that every audit is a first one."""
+    def once(self, *commands: Command, warm: bool = False) -> Usage:
+        """With no report and, unless it is `warm`, an empty cache, as for a first audit."""
         (self.folder / "audit.json").unlink(missing_ok=True)
-        shutil.rmtree(cache := self.folder / "cache", ignore_errors=True)
+        cache = self.folder / "cache"
+        if not warm:
+            shutil.rmtree(cache, ignore_errors=True)
         variables = {"ORT_DISABLE_TELEMETRY": "1", "PYTHONDONTWRITEBYTECODE": ""}
         return measure(commands, self.folder, variables | {"EPAUDIT_CACHE_DIR": str(cache)})
 

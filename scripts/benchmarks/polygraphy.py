@@ -45,7 +45,7 @@ def providers(bench: Bench) -> Iterator[Row]:
     """The CPU and OpenVINO, on one sample: given, of batch 1; or generated, which is of batch 2."""
     python = find_environment(OPENVINO).python
     for is_given, name in itertools.product((True, False), ("resnet50", "minilm")):
-        _write_inputs(bench, model := bench.models / f"{name}.onnx", 1 if is_given else 2)
+        write_inputs(bench, model := bench.models / f"{name}.onnx", 1 if is_given else 2)
         sample = ("--inputs", "inputs.npz") if is_given else ("--samples", "1")
         flags = (*sample, "-t", "cpu", "-t", "openvino:fp32")
         run = f"run {shlex.quote(str(model))} --onnxrt --load-inputs inputs.json --providers"
@@ -53,8 +53,8 @@ def providers(bench: Bench) -> Iterator[Row]:
             "epaudit": [bench.compare(model, "--env", python, *flags)],
             "epaudit --quick": [bench.compare(model, "--env", python, *flags, "--quick")],
             "Polygraphy": [
-                _polygraphy(python, f"{run} cpu --save-outputs outputs.json"),
-                _polygraphy(python, f"{run} OpenVINO --load-outputs outputs.json"),
+                polygraphy(python, f"{run} cpu --save-outputs outputs.json"),
+                polygraphy(python, f"{run} OpenVINO --load-outputs outputs.json"),
             ],
             "bare script": [[python, "-c", BARE, model, "inputs.npz"]],
         }
@@ -66,7 +66,7 @@ def culprit(bench: Bench) -> Iterator[Row]:
     model, python = onnx.load(bench.models / "minilm.onnx"), find_environment(NEWEST).python
     next(node for node in model.graph.node if node.name == SWAPPED).input.reverse()
     onnx.save(model, path := bench.folder / "swapped.onnx")
-    _write_inputs(bench, path)
+    write_inputs(bench, path)
     (bench.folder / "check.py").write_text(CHECK)
     shapes = " ".join(f"{value.name}:[1,128]" for value in model.graph.input)
     recipe = (
@@ -80,7 +80,7 @@ def culprit(bench: Bench) -> Iterator[Row]:
     )
     flags = ("--inputs", "inputs.npz", "-t", "cpu", "--quick")
     tools = {
-        "Polygraphy": [_polygraphy(python, line) for line in recipe],
+        "Polygraphy": [polygraphy(python, line) for line in recipe],
         "epaudit": [bench.compare(path, "--env", python, *flags)],
     }
     theirs, ours = bench.rows("swapped Sub", tools)
@@ -88,11 +88,11 @@ def culprit(bench: Bench) -> Iterator[Row]:
     yield theirs | {"found": f"{len(onnx.load(bench.folder / 'reduced.onnx').graph.node)} nodes"}
 
 
-def _polygraphy(python: Path, arguments: str) -> Command:
+def polygraphy(python: Path, arguments: str) -> Command:
     return [python.with_name("polygraphy"), *shlex.split(arguments)]
 
 
-def _write_inputs(bench: Bench, model: Path, size: int = 1) -> None:
+def write_inputs(bench: Bench, model: Path, size: int = 1) -> None:
     """The same arrays as inputs.npz and, in Polygraphy's format, inputs.json."""
     batch = onnx.load(model).graph.input[0].type.tensor_type.shape.dim[0].dim_param
     flags = ("-t", "cpu", "--no-explain", "--dim", f"{batch}={size}", "--save-inputs", "inputs.npz")

@@ -17,16 +17,16 @@ PROVIDERS = [
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
-def test_the_selftest_holds(provider):
-    result = run_trials(provider)
+def test_the_selftest_holds(provider, gpu_env):
+    result = run_trials(provider, gpu_env)
     assert {trial.holds for trial in result.trials} == {True}
     assert provider in result.fingerprint.runtime.libraries
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
-def test_an_unknown_option_is_refused(layers, provider):
+def test_an_unknown_option_is_refused(layers, provider, gpu_env):
     with pytest.raises(epaudit.EpauditError, match="refuses"):
-        epaudit.compare(layers, targets=provider, options={f"{provider}.nonsense": 1})
+        epaudit.compare(layers, targets=provider, env=gpu_env, options={f"{provider}.nonsense": 1})
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from standins import nvidia_stubs
 from standins.targets import CPU, target_of
 
 import epaudit
-from epaudit.backends import Runner, Workload
+from epaudit.backends import Run, Runner, Workload
 from epaudit.backends.ort.probe import probe
 from epaudit.backends.ort.providers import Request, known_provider
 from epaudit.backends.ort.sessions import placement_of
@@ -149,6 +149,11 @@ class TestTheRealTensorrtProvider:
     def test_it_takes_the_options_that_epaudit_sends(self, system, layers, monkeypatch):
         monkeypatch.setenv("LD_LIBRARY_PATH", str(system))
         plain = target_of(layers, "TensorrtExecutionProvider")
+        # The stubs end the first session, which must be the one with the options.
+        monkeypatch.setattr(
+            "epaudit.backends.ort.sessions.start_provider",
+            lambda _, target: Run(target, Workload()),
+        )
         with Runner(60) as runner:
 
             def log_of(**changes):

@@ -138,7 +138,7 @@ def test_a_switch_is_only_offered_once_it_has_worked(layers, standin):
         layers, standin(fault="is wrong", op="Softsign", cure=cure), "tensorrt:fp32"
     ).cause
     assert json.dumps(cure) in cause.fix
-    assert [e.outcome for e in cause.experiments] == ["same", "same", "same", "cured"]
+    assert [e.outcome for e in cause.experiments] == ["same"] * 4 + ["cured"]
     cause = explained(layers, standin(fault="is wrong", op="Softsign"), "tensorrt:fp32").cause
     assert (cause.kind, cause.fix) == ("unknown", "")
     assert "none of the changes" in cause.summary

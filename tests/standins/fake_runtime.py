@@ -151,7 +151,8 @@ class FakeSession(RealSession):
         settings = self.options | {
             "threads": getattr(self._sess_options, "intra_op_num_threads", 0)
         }
-        cured = CONFIG.get("cure") and CONFIG["cure"].items() <= settings.items()
+        cure = CONFIG.get("cure")
+        cured = cure and all(settings.get(key) == value for key, value in cure.items())
         self.fault = CONFIG.get("once_cured" if cured else "fault") if self.affected else None
         if self.fault == "falls back":
             self.posing = CPU
@@ -159,6 +160,15 @@ class FakeSession(RealSession):
             os.abort()
         if self.fault == "cannot load":
             raise RuntimeError("no kernel for this operator")
+        content, layers = model.read_bytes(), []
+        if CONFIG.get("misreads") and self.posing == TENSORRT:
+            from tensorrt8 import misread
+
+            content, layers, warning = misread(model)
+            sys.stderr.write(f"{warning}\n")
+            self._model_path, self._model_bytes = None, content
+        if timings := self.options.get("trt_timing_cache_path"):
+            Path(timings, "TensorrtExecutionProvider_cache_sm90.timing").touch()
         if self.options.get("trt_engine_cache_enable") == "True":
             # As in TensorRT's provider, the key has the file's name and leaves its weights out.
             fp16 = "_fp16" * (self.options.get("trt_fp16_enable") == "True")
@@ -169,7 +179,7 @@ class FakeSession(RealSession):
             if engine.exists():
                 self._model_path = str(engine.absolute())
             else:
-                engine.write_bytes(model.read_bytes())
+                engine.write_bytes("\0".join(layers).encode() or content)
                 tf32.write_text(now)
             if (built := tf32.read_text() if tf32.exists() else "-1") != now:
                 raise RuntimeError(

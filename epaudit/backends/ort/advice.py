@@ -47,6 +47,8 @@ def advice(runner: Runner, faulty: Run, clean: Run) -> str:
         steps.append(
             f"use {label}" if same and ours.package == theirs.package else f"pip install {pin}"
         )
+    if after.retimes and not before.retimes:
+        steps.append("build again without the timing cache, and keep the engine that passes")
     if before.binding and not after.binding:
         steps.append("call session.run, without IO binding")
     if clean.workload.concurrency < faulty.workload.concurrency:
@@ -74,6 +76,8 @@ def _settings(before: Target, after: Target) -> Iterator[str]:
 
 
 def _models(before: Target, after: Target) -> Iterator[str]:
+    if words := [each.words for each in after.rewrites if each not in before.rewrites]:
+        yield f"{', and '.join(words)}, as `epaudit fix` does"
     if after.keep is not None:
         then = "" if before.converts else ", and run that without the provider's fp16 option"
         yield f"epaudit.convert_to_fp16(model, 'fp16.onnx', keep={list(after.keep)}){then}"

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from epaudit.backends.backend import SCRIPTS, Backend
@@ -20,7 +19,7 @@ from epaudit.backends.ort.providers import (
 )
 from epaudit.backends.ort.releases import release_of
 from epaudit.backends.ort.reproducer import write_script
-from epaudit.backends.ort.sessions import open_session
+from epaudit.backends.ort.sessions import open_session, start_provider
 from epaudit.backends.ort.settings import (
     DISABLED,
     disabled_in,
@@ -33,8 +32,9 @@ from epaudit.backends.ort.settings import (
     variables_of,
 )
 from epaudit.backends.ort.starts import diagnosed, ready, refusal
+from epaudit.backends.ort.tensorrt import fused_layers, warnings_on
 from epaudit.backends.ort.vetting import private_keys, vetted
-from epaudit.backends.run import Call, RunFailed
+from epaudit.backends.run import Call
 from epaudit.backends.runner import Runner
 from epaudit.backends.target import OWN, Environment, Target, Traits
 from epaudit.base import replace
@@ -58,6 +58,8 @@ class OnnxRuntime(Backend):
     experiments = staticmethod(experiments)
     sharpened = staticmethod(guilty_optimizers)
     unfused = staticmethod(unfused)
+    fused_layers = staticmethod(fused_layers)
+    warnings_on = staticmethod(warnings_on)
     exclusions = staticmethod(exclusions)
     advice = staticmethod(advice)
     tf32_off = staticmethod(tf32_off)
@@ -96,8 +98,7 @@ class OnnxRuntime(Backend):
 
     def cache_key(self, runner: Runner, target: Target, calls: Sequence[Call]) -> object:
         with runner.pool.lease(target) as worker:
-            with suppress(RunFailed):  # the run will then say what is wrong
-                worker.ask("preload", "start", libraries=provider_named(target.provider).libraries)
+            start_provider(worker, target)  # the run will say what is wrong with it
             runtime = worker.usage()[0]
         return settings_of(target, installed(runner, target), calls), variables_of(target), runtime
 

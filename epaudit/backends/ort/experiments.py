@@ -68,6 +68,9 @@ def experiments(runner: Runner, target: Target, calls: Sequence[Call]) -> list[C
         summary = "graph optimisation: it goes away with that off"
         is_same = replace(target, unoptimised=True).is_like(target.network.reference)
         found.append(Cure("optimizer", summary, off, "graph optimisation off", False, is_same))
+    if target.traits.tunes and not target.retimes:
+        summary = "a kernel that one build picks and another does not: a second build is right"
+        found.append(Cure("tactic", summary, replace(target, retimes=True), "kernels timed afresh"))
     return [*found, *_fixed_shapes(target, calls), *_switches(target), *_version(runner, target)]
 
 

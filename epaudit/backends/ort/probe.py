@@ -31,7 +31,7 @@ def probe(runner: Runner, target: Target) -> Run:
         {"w": weights.astype(np.float32).reshape(32, 32, 1, 1)},
     )
     source = Model(runner.store.save(model), model)
-    tiny = replace(untied(target.uncached), keep=None, widened=False, shapes={})
+    tiny = replace(untied(target.uncached), keep=None, widened=False, shapes={}, rewrites=())
     tiny = replace(tiny, precision="fp32") if tiny.converts else tiny
     call = Call((runner.save({"x": x.astype(np.float32)}),))
     return runner.run(tiny.on(Network(source, model, tiny)), Workload((call,)))

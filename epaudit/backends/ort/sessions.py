@@ -19,27 +19,57 @@ from epaudit.backends.ort.settings import (
     settings_of,
     shown_options,
 )
+from epaudit.backends.ort.tensorrt import cache_options
 from epaudit.backends.run import Call, Failure, Run, RunFailed, Workload
 from epaudit.backends.target import Target
 from epaudit.backends.worker import wire
 from epaudit.backends.workers import Worker
 from epaudit.base import replace
+from epaudit.model.builder import make_model, make_node
 from epaudit.model.halving import is_added_cast
 from epaudit.model.signature import Slot
 from epaudit.records import Cost, Placement
 
 IGNORES = "this provider ignores options that it does not know, so -O may have had no effect"
+# Its shape is open, so that no engine is built for it.
+_PLACEHOLDER = make_model(
+    [make_node("Relu", ["x"], "y")],
+    [Slot("x", "float32", ("size",))],
+    Slot("y", "float32", None),
+    {},
+)
+
+
+def start_provider(worker: Worker, target: Target) -> Run:
+    """Load its libraries. A run of no calls, with the versions of those or with a failure."""
+    installed, provider = installation_of(worker.hello), provider_named(target.provider)
+    run = Run(target, Workload(), runtime=installed.runtime)
+    if provider.name not in installed.providers and not plugin_module(provider, installed):
+        absent = f"it is not in {installed.runtime.package} {installed.runtime.version}"
+        return replace(run, failure=Failure("error", "start", absent, kind="Absent"))
+    try:
+        if provider.libraries:
+            worker.ask("preload", "start", libraries=provider.libraries)
+        if provider.profiles:
+            device = {key: v for key, v in target.options.items() if key.endswith(".device_id")}
+            bare = settings_of(Target(target.backend, provider.name, options=device), installed)
+            model = worker.workspace.store.save(_PLACEHOLDER)
+            worker.ask("hold", "start", model=model, settings=bare)
+            run = replace(run, runtime=worker.usage()[0])
+    except RunFailed as error:
+        return replace(run, failure=error.failure, log=worker.process.log())
+    return run
 
 
 def open_session(worker: Worker, target: Target, file: Path, calls: Sequence[Call]) -> Run:
     installed, provider = installation_of(worker.hello), provider_named(target.provider)
     settings = settings_of(target, installed, calls)
-    run = Run(
-        target, Workload(), runtime=installed.runtime, options=shown_options(target, settings)
-    )
-    if provider.name not in installed.providers and not settings["plugin"]:
-        absent = f"it is not in {installed.runtime.package} {installed.runtime.version}"
-        return replace(run, failure=Failure("error", "start", absent, kind="Absent"))
+    run = replace(start_provider(worker, target), options=shown_options(target, settings))
+    if run.failure:
+        return run
+    worker.process.mark_log()
+    settings["providers"][0][1].update(caches := cache_options(worker.workspace, target, installed))
+    engines = caches.get("trt_engine_cache_path")
     counted = provider is not CPU
     listed = counted and installed.release >= (1, 24)
     with file.open("rb") as model:
@@ -56,13 +86,16 @@ def open_session(worker: Worker, target: Target, file: Path, calls: Sequence[Cal
         "session.record_ep_graph_assignment_info": str(int(listed)),
     }
     try:
-        if provider.libraries:
-            worker.ask("preload", "start", libraries=provider.libraries)
         reply = worker.ask("open", "open", model=file, settings=settings, lists_nodes=listed)
     except RunFailed as error:
         # Partitions inside the model need profiles too, and their inputs cannot be known.
         if calls and "profile" in error.failure.message.lower() and worker.process.alive:
             return open_session(worker, target, file, ())
+        # A build that was stopped may have left half a file.
+        if "timing cache" in error.failure.message and "trt_timing_cache_path" in caches:
+            for timings in worker.workspace.timings(target).iterdir():
+                timings.unlink()
+            return open_session(worker, replace(target, retimes=True), file, calls)
         return replace(run, failure=error.failure, log=worker.process.log())
     log, placement = worker.process.log(), Placement(share=1.0, nodes={})
     if counted:
@@ -79,6 +112,7 @@ def open_session(worker: Worker, target: Target, file: Path, calls: Sequence[Cal
         takes=tuple(_slot(*value) for value in reply["inputs"]),
         gives=tuple(_slot(*value) for value in reply["outputs"]),
         log=log,
+        engines=Path(engines) if engines else None,
         notes=tuple(_notes(target, installed)),
     )
 

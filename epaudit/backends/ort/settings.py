@@ -13,10 +13,10 @@ from epaudit.backends.ort.providers import (
     plugin_module,
     provider_named,
 )
+from epaudit.backends.profiles import profile_of
 from epaudit.backends.run import Call
 from epaudit.backends.runner import Runner
 from epaudit.backends.target import Target, Variables
-from epaudit.backends.values import dynamic_shapes
 from epaudit.base import replace, shape_text
 from epaudit.records import Precision
 
@@ -146,16 +146,11 @@ def _profiles(target: Target, calls: Sequence[Call]) -> dict[str, str]:
     # The option is split at commas and colons. Without it, TensorRT builds on the first run.
     if not option or any(mark in name for name in target.dynamic for mark in ",:"):
         return {}
-    seen: dict[str, list[tuple[int, ...]]] = {}
-    for call in calls:
-        for name, shape in dynamic_shapes(target, call).items():
-            seen.setdefault(name, []).append(shape)
-    usual = max(1, sum(not call.variation for call in calls))
+    profile = profile_of(target, calls)
     return {
         option.format(bound): ",".join(
-            f"{name}:{shape_text(map(pick, zip(*shapes[:count], strict=False)))}"
-            for name, shapes in seen.items()
+            f"{n}:{shape_text(each[place])}" for n, each in profile.items()
         )
-        for bound, pick, count in (("min", min, None), ("opt", max, usual), ("max", max, None))
-        if seen
+        for place, bound in enumerate(("min", "opt", "max"))
+        if profile
     }

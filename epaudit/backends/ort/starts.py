@@ -7,6 +7,7 @@ from epaudit.backends.ort import rules
 from epaudit.backends.ort.probe import probe, real_precision, start_failure
 from epaudit.backends.ort.providers import provider_named
 from epaudit.backends.ort.releases import release_of
+from epaudit.backends.ort.sessions import start_provider
 from epaudit.backends.ort.settings import installed, own_options
 from epaudit.backends.run import Failure, Run, Workload
 from epaudit.backends.runner import Runner
@@ -52,10 +53,11 @@ def ready(runner: Runner, target: Target) -> Run:
             why = f"asked for {precision}, this device computes in {real}"
             return run.skipped(why, f"use {key}:{real} here")
     if provider.profiles:  # it will build alone, and nothing should wait for one that cannot start
-        device = {key: v for key, v in target.options.items() if key.endswith(".device_id")}
-        if (tiny := probe(runner, replace(target, options=device, session={}))).failure:
-            return replace(run, failure=replace(tiny.failure, stage="start"), runtime=tiny.runtime)
-        loaded = tiny.runtime.libraries.get("tensorrt", "") if tiny.runtime else ""
+        with runner.pool.lease(target) as worker:
+            started = start_provider(worker, target)
+        if started.failure:
+            return started
+        loaded = started.runtime.libraries.get("tensorrt", "") if started.runtime else ""
         if precision == "bf16" and release_of(loaded) >= (11,):
             why = "TensorRT 11 has no bf16 flag, and computes in the model's own types"
             return run.skipped(why, "audit a bf16 copy, with --against")

@@ -39,7 +39,7 @@ def _tensorrt(ort: Any) -> None:
     """Only the version that the provider links: another would take its symbols."""
     providers = Path(ort.__file__).parent.glob("capi/*onnxruntime_providers_tensorrt.*")
     linked = {name.decode() for file in providers for name in _NVINFER.findall(file.read_bytes())}
-    for folder in _folders("tensorrt_libs"):
+    for folder in (*_folders("tensorrt_libs"), *_folders("tensorrt")):  # the latter until 8.6.0
         if not any((folder / name).exists() for name in linked):
             continue
         for name in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):

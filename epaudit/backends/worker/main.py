@@ -55,6 +55,7 @@ class Worker:
 
     def __init__(self) -> None:
         self.held: Session | None = None
+        self.placeholder: Session | None = None
         self.loop = Loop()
         self.directory = Path.cwd()
         self.meter = memory.Meter()
@@ -95,6 +96,11 @@ class Worker:
     def preload(self, libraries: list[str]) -> Reply:
         """Load the libraries that pip installed, which are not on the search path."""
         preload(ort, libraries)
+        return {}
+
+    def hold(self, model: str, settings: dict[str, Any]) -> Reply:
+        """Keep a session for good. TensorRT unloads its builder's kernels with its last one."""
+        self.placeholder = self.placeholder or Session(model, settings)
         return {}
 
     def usage(self) -> Reply:

@@ -72,6 +72,7 @@ def shows(case: dict[str, Any]) -> bool:
     feeds, expected = {file: load(file) for file in set(case["calls"])}, load("expected.npz")
     model, provider = HERE / case["model"], case["providers"][0][0]
     model.stat()
+    os.chdir(HERE)  # a timing cache, if there is one, is named from here
     if not case["plugin"] and provider not in ort.get_available_providers():
         raise RuntimeError(f"{provider} is not in this build")
     importlib.import_module("libraries").preload(ort, case["libraries"])

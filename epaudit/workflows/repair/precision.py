@@ -7,13 +7,14 @@ from epaudit.base import counted, progress, replace
 from epaudit.explain.copies.segments import broken, differing
 from epaudit.explain.copies.survey import Survey
 from epaudit.explain.copies.switchboard import Switchboard
-from epaudit.explain.ranges import keeping
+from epaudit.explain.ranges import keeping, scalable_strays
 from epaudit.judge import Judgement, margins
 from epaudit.judge.branches import along_branches
 from epaudit.model import graph, operators
 from epaudit.model.cutting import Cutter
 from epaudit.model.halving import halved, holds_narrow_floats, original_name, widened
 from epaudit.model.quantisation import exposed, unexposed
+from epaudit.model.scaling import scaled_down
 from epaudit.model.splicing import Pairing, Segment, Side
 from epaudit.records import Edit
 from epaudit.workflows.repair.candidate import Candidate, Goal
@@ -24,6 +25,18 @@ _PRUNED = 24  # segments, up to which each is tried without
 _BRIDGED = 2  # light segments between two that stay wide, which cost less than their casts
 
 Step = tuple[Candidate, Judgement]
+
+
+def scaled(goal: Goal, candidate: Candidate, seen: Judgement) -> Step | None:
+    """Where the runtime picks each layer's precision: with nothing left that fp16 cannot hold."""
+    given = candidate.target
+    if not given.may_use_fp16 or given.rewrites:
+        return None
+    if not (strays := scalable_strays(goal.runner, goal.case, given.network)):
+        return None
+    rewrite = scaled_down({stray.name: stray.peak for stray in strays})
+    better = candidate.after(Edit(kind="rewrite", summary=rewrite.words), given.rewritten(rewrite))
+    return better, goal.check(better)
 
 
 def restored(goal: Goal, candidate: Candidate, seen: Judgement) -> Step | None:

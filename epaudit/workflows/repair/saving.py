@@ -49,7 +49,9 @@ def saved_and_checked(
     limits = replace(limits, stored_in=limits.coarsest(given.rounding))
     copy = tested.of(adapted(tested.graph, goal.case.model.graph))
     case = replace(goal.case, copy=copy, limits=limits)
-    plain = replace(in_fp32(given) if given.converts else given, widened=False, shapes={})
+    plain = replace(
+        in_fp32(given) if given.converts else given, widened=False, shapes={}, rewrites=()
+    )
 
     def checked(target: Target) -> Judgement:
         runner.pool.retire(target)

@@ -13,10 +13,9 @@ from epaudit.explain.search import with_hidden
 from epaudit.judge import Judgement, check
 from epaudit.model import graph
 from epaudit.options import Options
-from epaudit.records import Edit
 from epaudit.workflows.repair.candidate import Candidate, Goal
-from epaudit.workflows.repair.precision import Step, in_fp32, kept, restored
-from epaudit.workflows.repair.workarounds import worked_around
+from epaudit.workflows.repair.precision import Step, in_fp32, kept, restored, scaled
+from epaudit.workflows.repair.workarounds import edit_for, worked_around
 
 _MOST_STEPS = 12
 
@@ -56,7 +55,7 @@ class Search:
 
     def _step(self, goal: Goal, candidate: Candidate, seen: Judgement) -> Step | None:
         progress.say(f"repairing: {goal.shortfall(seen)[0]}")
-        for remedy in (restored, kept) if goal.missed(seen) else ():
+        for remedy in (scaled, restored, kept) if goal.missed(seen) else ():
             with suppress(RunFailed):
                 if step := remedy(goal, candidate, seen):
                     return step
@@ -94,8 +93,7 @@ class Search:
         self._stuck, cure = fault, fault.cure
         if not (cure and cure.target):
             return None
-        summary = f"{'fp32' if cure.kind == 'range' else 'a setting'} against this: {cure.summary}"
-        edit = Edit(kind="precision" if cure.kind == "range" else "setting", summary=summary)
+        edit = edit_for(cure, candidate.target)
         better = candidate.after(edit, cure.target.on(candidate.target.network))
         return better, goal.check(better)
 

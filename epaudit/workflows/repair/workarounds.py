@@ -63,10 +63,12 @@ def _ways(runner: Runner, model: Network, fault: Finding) -> Iterator[_Way]:
     nodes = nodes if len(nodes) <= _MOST_NODES else []
     kinds = {node.op_type for node in nodes}
     twins = [node for node in graph.all_nodes(model.graph.graph) if node.op_type in kinds]
+    if is_known := bool(cure and (cure.misreading or cure.kind == "range")):
+        yield from _setting(cure, fault, given)
     yield from _barriers(model, nodes, given)  # some fusions are made with optimisation off too
     if nodes:
         yield replace(_wider(runner, nodes, given), everywhere=_wider(runner, twins, given))
-    yield from _setting(cure if cure and cure.specific else None, fault, given)
+    yield from _setting(cure if cure and cure.specific and not is_known else None, fault, given)
     if nodes:
         ways = (list(_elsewhere(runner, some, given)) for some in (nodes, twins))
         yield from (replace(way, everywhere=wider) for way, wider in zip(*ways, strict=True))
@@ -117,4 +119,14 @@ def _elsewhere(runner: Runner, nodes: Sequence[NodeProto], given: Target) -> Ite
 def _setting(cure: Cure | None, fault: Finding, given: Target) -> Iterator[_Way]:
     if cure and cure.target and cure.kind not in _NOT_REPAIRS.split():
         settings = given.changed_as(fault.smallest.target, cure.target)
-        yield _Way(Edit(kind="setting", summary=f"a setting against {cure.summary}"), settings)
+        yield _Way(edit_for(cure, given), settings)
+
+
+def edit_for(cure: Cure, given: Target) -> Edit:
+    """The record of what a cure's target changes."""
+    rewrites = cure.target.rewrites if cure.target else ()
+    if words := [each.words for each in rewrites if each not in given.rewrites]:
+        return Edit(kind="rewrite", summary=", and ".join(words))
+    if cure.kind == "range":
+        return Edit(kind="precision", summary=f"fp32 against this: {cure.summary}")
+    return Edit(kind="setting", summary=f"a setting against {cure.summary}")

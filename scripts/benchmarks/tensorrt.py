@@ -1,0 +1,78 @@
+"""epaudit on TensorRT's provider, beside Polygraphy on TensorRT. Each command is run once."""
+
+import shlex
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper, version_converter
+
+from benchmarks.bench import Bench, Row
+from benchmarks.polygraphy import polygraphy, write_inputs
+from epaudit.backends.environments import find_environment
+
+BEHIND = "/encoder/layer.3/attention/output/LayerNorm/Add_1"
+
+
+def tensorrt(bench: Bench) -> Iterator[Row]:
+    """At fp16, on one given sample of batch 1."""
+    python = find_environment(bench.env).python
+    for name in ("minilm", "resnet50"):
+        write_inputs(bench, model := bench.models / f"{name}.onnx")
+        audit = bench.compare(
+            model, "--env", python, "--inputs", "inputs.npz", "-t", "tensorrt:fp16"
+        )
+        run = f"run {shlex.quote(str(model))} --trt --onnxrt --fp16 --load-inputs inputs.json"
+        for tool, command, warm in (
+            ("Polygraphy", polygraphy(python, f"{run} --input-shapes {_shapes(bench)}"), False),
+            ("epaudit --quick", [*audit, "--quick"], False),
+            ("epaudit --quick, warm", [*audit, "--quick"], True),
+            ("epaudit", audit, False),
+        ):
+            row = {"work": name, "tool": tool, **bench.once(command, warm=warm).cells()}
+            yield row | (bench.found() if "epaudit" in tool else {})
+
+
+def tensorrt_culprit(bench: Bench) -> Iterator[Row]:
+    """From nothing to a node that adds zeros, and that TensorRT 8 takes to write them."""
+    python = find_environment(bench.env).python
+    onnx.save(
+        _planted(onnx.load(bench.models / "minilm.onnx")), path := bench.folder / "planted.onnx"
+    )
+    write_inputs(bench, path)
+    audit = bench.compare(path, "--env", python, "--inputs", "inputs.npz", "-t", "tensorrt:tf32")
+    yield {"tool": "epaudit", **bench.once(audit).cells(), **bench.found()}
+    check = "run polygraphy_debug.onnx --trt --onnxrt --tf32 --atol 0.02 --rtol 0.02"
+    recipe = (
+        "surgeon sanitize planted.onnx -o folded.onnx --fold-constants "
+        f"--override-input-shapes {_shapes(bench)}",
+        "run folded.onnx --onnxrt --load-inputs inputs.json --onnx-outputs mark all "
+        "--save-outputs layerwise.json",
+        "data merge inputs.json layerwise.json -o layerwise_inputs.json",
+        "debug reduce folded.onnx -o reduced.onnx --mode=bisect "
+        "--load-inputs layerwise_inputs.json "
+        f"--check {shlex.quote(str(python.with_name('polygraphy')))} {check} "
+        "--load-inputs layerwise_inputs.json",
+    )
+    usage = bench.once(*(polygraphy(python, line) for line in recipe))
+    nodes = len(onnx.load(bench.folder / "reduced.onnx").graph.node)
+    yield {"tool": "Polygraphy", **usage.cells(), "found": f"{nodes} nodes"}
+
+
+def _shapes(bench: Bench) -> str:
+    arrays = np.load(bench.folder / "inputs.npz").items()
+    return " ".join(f"{name}:{list(array.shape)}".replace(" ", "") for name, array in arrays)
+
+
+def _planted(model: onnx.ModelProto) -> onnx.ModelProto:
+    model = version_converter.convert_version(model, 16)
+    nodes = model.graph.node
+    place = next(number for number, node in enumerate(nodes) if node.name == BEHIND)
+    value, nodes[place].output[0] = nodes[place].output[0], "before"
+    inputs = ["before", "first_token", "zeros"]
+    nodes.insert(
+        place + 1, helper.make_node("ScatterND", inputs, [value], "planted", reduction="add")
+    )
+    model.graph.initializer.append(numpy_helper.from_array(np.zeros((1, 2), "i8"), inputs[1]))
+    model.graph.initializer.append(numpy_helper.from_array(np.zeros((1, 384), "f4"), inputs[2]))
+    return model

@@ -1,0 +1,169 @@
+"""Faults that TensorRT 8.6 really has, on a stand-in and, where there is one, on TensorRT."""
+
+import subprocess
+import zipfile
+
+import graphs
+import numpy as np
+import pytest
+from graphs import normal
+
+import epaudit
+
+
+def scattering(rows):
+    return graphs.model(
+        """(float[3, 8] x, float[6, 8] base) => (float[6, 8] y) {
+            m = Tanh(x) s = ScatterND<reduction="add">(base, rows, m) y = Neg(s) }""",
+        rows=np.array(rows)[:, None],
+    )
+
+
+CENTRING = graphs.model(
+    """(float[2, 8, 16] x) => (float[2, 8, 16] y) {
+        e = Tanh(x) mean = ReduceMean(e, last) d = Sub(e, mean) y = Neg(d) }""",
+    18,
+    last=[-1],
+)
+LOG_SUM = graphs.model(
+    """(float[4, 32] x) => (float[4] y) {
+        e = Mul(x, gain) y = ReduceLogSumExp<axes=[1], keepdims=0>(e) }""",
+    gain=np.float32(200),
+)
+HASH = graphs.model(
+    """(int64[2, 16] ids) => (float[2, 16, 8] y) {
+        hash = Mul(ids, prime) q = Div(hash, n) whole = Mul(q, n) rest = Sub(hash, whole)
+        slot = Abs(rest) y = Gather(table, slot) }""",
+    prime=1000003,
+    n=97,
+    table=normal(97, 8),
+)
+TWO_GEMMS = graphs.model(
+    """(float[4, 16] a, float[4, 16] b) => (float[4, 16] y) {
+        c = Tanh(a) q = Gemm(c, wq) k = Gemm(b, wk) p = Mul(q, k) t = Neg(p) y = Softsign(t) }""",
+    wq=normal(16, 16),
+    wk=normal(16, 16, seed=1),
+)
+SQUARES = graphs.model(
+    """(float[8, 32] x) => (float[8, 32] y) {
+        d = Mul(x, gains) sq = Pow(d, two) v = ReduceMean<axes=[-1]>(sq) sd = Sqrt(v)
+        y = Div(d, sd) }""",
+    gains=np.float32([400, *[1] * 31]),
+    two=np.float32(2),
+)
+IDS = {"ids": np.arange(20_000, 20_032).reshape(2, 16)}
+
+
+def named(model):
+    for node in model.graph.node:
+        node.name = f"{node.output[0]}_{node.op_type}"
+    return model
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.tensorrt)])
+def env(request, standin):
+    if request.param == "stand-in":
+        return standin(misreads=True)
+    libraries = request.getfixturevalue("real_machine").runtime.libraries
+    if not libraries["tensorrt"].startswith("8."):
+        pytest.skip("these faults were seen on TensorRT 8")
+    return request.getfixturevalue("gpu_env")
+
+
+def result_of(model, env, inputs=None, target="tensorrt:fp32", **keywords):
+    audit = epaudit.compare(named(model), inputs, targets=target, env=env, fresh=True, **keywords)
+    assert audit.exit_code == 1
+    return audit.results[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "culprit", "kind", "words", "fix"),
+    [
+        (scattering([4, 0, 2]), "s_ScatterND", "ignored", "attribute 'reduction'", "GatherND"),
+        (CENTRING, "mean_ReduceMean", "ignored", "the input 'axes' of ReduceMean", "ReduceSum"),
+        (LOG_SUM, "y_ReduceLogSumExp", "formula", "log(sum(exp(x)))", "the maximum taken out"),
+    ],
+    ids=["attribute", "input", "formula"],
+)
+def test_a_misread_node_has_its_cause_and_a_remedy_in_few_builds(
+    env, model, culprit, kind, words, fix
+):
+    (fault,) = (result := result_of(model, env, samples=1)).faults
+    assert (fault.culprit.nodes, fault.cause.kind) == ((culprit,), kind)
+    assert words in fault.cause.summary and fix in fault.cause.fix
+    assert fix in fault.remedy.rewrites[0] and result.builds <= 4
+
+
+def test_narrowed_integers_are_one_fault_with_tensorrts_warning(env):
+    (fault,) = (result := result_of(HASH, env, IDS)).faults
+    assert (fault.culprit.nodes, fault.cause.kind) == (("hash_Mul",), "narrowed")
+    assert "cast down to INT32" in fault.cause.warnings[0]
+    assert fault.remedy is None and result.builds <= 4
+
+
+def test_a_place_that_comes_twice_is_not_rewritten(standin):
+    (fault,) = result_of(scattering([4, 0, 4]), standin(misreads=True), samples=1).faults
+    assert (fault.cause.kind, fault.remedy) == ("ignored", None)
+
+
+def test_a_wrong_kernel_is_no_misreading(standin):
+    env = standin(fault="is wrong", op="ReduceMean", factor=1.5)
+    assert result_of(CENTRING, env, samples=1).cause.kind == "unknown"
+
+
+def test_a_fusion_is_named_by_its_layer(standin):
+    (fault,) = (result := result_of(TWO_GEMMS, standin(misreads=True), samples=1)).faults
+    assert (fault.culprit.nodes, fault.cause.kind) == (("q_Gemm", "k_Gemm", "p_Mul"), "fusion")
+    assert "{ForeignNode[q_Gemm...p_Mul]}" in fault.cause.summary
+    assert fault.remedy.rewrites == ("make 'k' an output too",) and result.builds <= 8
+
+
+def test_a_kernel_that_another_build_does_not_pick_is_kept_in_the_bundle(standin, tmp_path):
+    env = standin(fault="is wrong", op="Softsign", cure={"trt_timing_cache_enable": None})
+    bundle = tmp_path / "fault.zip"
+    result = result_of(graphs.layers(), env, samples=1, bundle=bundle)
+    assert (result.cause.kind, result.culprit.nodes) == ("tactic", ("d_Softsign",))
+    with zipfile.ZipFile(bundle) as archive:
+        archive.extractall(tmp_path / "out")
+    assert {".engine", ".timing"} <= {file.suffix for file in (tmp_path / "out").iterdir()}
+    assert subprocess.run([env.python, tmp_path / "out/reproduce.py"]).returncode == 1
+
+
+@pytest.mark.parametrize("model", [CENTRING, LOG_SUM], ids=["input", "formula"])
+def test_fix_writes_the_other_form(env, model, tmp_path):
+    fixed = tmp_path / "fixed.onnx"
+    repair = epaudit.fix(named(model), fixed, targets="tensorrt:fp32", env=env)
+    assert (repair.exit_code, [edit.kind for edit in repair.edits]) == (0, ["rewrite"])
+    assert (
+        epaudit.compare(fixed, against=graphs.saved(tmp_path, model), targets="cpu").exit_code == 0
+    )
+
+
+def test_an_overflow_that_this_build_escapes_is_proven_and_repaired(env, tmp_path):
+    bundle, fixed = tmp_path / "fault.zip", tmp_path / "fixed.onnx"
+    (fault,) = result_of(SQUARES, env, target="tensorrt:fp16", samples=1, bundle=bundle).faults
+    assert (fault.culprit.nodes, fault.cause.kind, fault.cause.tensor) == (
+        ("sq_Pow",),
+        "range",
+        "sq",
+    )
+    assert "scale 'sq' down" in fault.remedy.rewrites[0]
+    assert "reproduce.py" in zipfile.ZipFile(bundle).namelist()
+    assert epaudit.fix(SQUARES, fixed, targets="tensorrt:fp16", env=env).exit_code == 0
+    # The CPU's fp16 stands for a build that takes fp16 everywhere.
+    assert epaudit.compare(fixed, targets="cpu:fp16", samples=1).exit_code == 0
+
+
+def test_a_mask_and_a_folded_variance_are_no_overflow(env):
+    model = graphs.model(
+        """(float[1, 4, 8] x, bool[1, 4, 8] hidden) => (float[1, 4, 8] y) {
+            big = Mul(x, gain) n = BatchNormalization(big, ones, ones, ones, variance)
+            mask = Where(hidden, least, zero) s = Add(n, mask) y = Softmax(s) }""",
+        gain=np.float32(1000),
+        ones=np.ones(4, "f"),
+        variance=np.full(4, 1e6, "f"),
+        least=np.float32(-1e9),
+        zero=np.float32(0),
+    )
+    inputs = {"x": normal(1, 4, 8), "hidden": np.arange(32).reshape(1, 4, 8) % 8 > 5}
+    assert epaudit.compare(model, inputs, targets="tensorrt:fp16", env=env).exit_code == 0

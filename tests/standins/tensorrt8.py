@@ -1,0 +1,63 @@
+"""Edits a graph so that the CPU provider gets wrong what TensorRT 8.6 was seen to get wrong."""
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+INT64_WARNING = (
+    "[W:onnxruntime:Default, tensorrt_execution_provider.h:83 log] [2026-12-31 10:00:00 WARNING] "
+    "onnx2trt_utils.cpp:374: Your ONNX model has been generated with INT64 weights, while TensorRT "
+    "does not natively support INT64. Attempting to cast down to INT32."
+)
+
+
+def misread(path):
+    """The edited model, the names of its fused layers, and what the parser would log."""
+    model = onnx.shape_inference.infer_shapes(onnx.load(path))
+    graph, nodes, layers = model.graph, [], []
+    declared = (*graph.input, *graph.value_info, *graph.output)
+    types = {value.name: value.type.tensor_type.elem_type for value in declared}
+    types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    outputs = {value.name for value in graph.output}
+    made_by = {name: node for node in graph.node for name in node.output}
+
+    def then(node, op, *more, **attributes):
+        """A further node on its result."""
+        name = node.output[0]
+        node.output[0] = own = f"{name} {len(nodes)}"
+        nodes.append(helper.make_node(op, [own, *more], [name], **attributes))
+        return nodes[-1]
+
+    def constant(value):
+        graph.initializer.append(numpy_helper.from_array(np.float32(value), f"by {len(nodes)}"))
+        return graph.initializer[-1].name
+
+    for node in graph.node:
+        nodes.append(node)
+        op, kind = node.op_type, types.get(node.output[0])
+        if op == "ScatterND":
+            del node.attribute[:]
+        elif op == "ReduceMean":
+            del node.input[1:]
+        elif op == "ReduceLogSumExp":
+            nodes[-1:] = [helper.make_node("Exp", node.input[:1], [f"exp {len(nodes)}"]), node]
+            node.input[0] = nodes[-2].output[0]
+            node.op_type = "ReduceL1"
+            then(node, "Log")
+        elif op == "Mul" and kind == TensorProto.INT64:
+            then(then(node, "Cast", to=TensorProto.INT32), "Cast", to=kind)
+        elif op == "Pow" and kind == TensorProto.FLOAT16:  # which the CPU would compute in fp32
+            wide = then(then(node, "Cast", to=TensorProto.FLOAT), "Mul", constant(2.0**112))
+            then(then(wide, "Mul", constant(2.0**-112)), "Cast", to=kind)
+        elif op == "Mul" and outputs.isdisjoint(node.input):
+            makers = [made_by[name] for name in node.input if name in made_by]
+            if [maker.op_type for maker in makers] == ["Gemm", "Gemm"]:
+                layers.append(f"{{ForeignNode[{makers[0].name}...{node.name}]}}")
+                then(node, "Mul", constant(1.5))
+    edited = onnx.GraphProto(node=nodes)
+    graph.ClearField("node")
+    graph.ClearField("value_info")
+    graph.MergeFrom(edited)
+    for value in graph.output:
+        value.type.tensor_type.ClearField("shape")
+    return model.SerializeToString(), layers, INT64_WARNING * (TensorProto.INT64 in types.values())
