@@ -16,7 +16,8 @@ THRESHOLD = 8.0  # an excess up to this is noise. Healthy runs stay near 1
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Error = Annotated[float, msgspec.Meta(ge=0)]
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
-Rounding = Literal[Precision, "fp16 sums"]  # what an envelope is drawn for
+# What an envelope is drawn for.
+Rounding = Literal[Precision, "fp16 sums", "fp32 quick", "tf32 quick"]
 Symptom = Literal["values", "shape", "dtype", "nonfinite", "crash", "hang", "error"]
 Outcome = Literal["cured", "same", "inconclusive"]
 Side = Literal["target", "reference", "unknown"]

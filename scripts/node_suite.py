@@ -34,6 +34,7 @@ _BATCH = 60
 # To confirm a fault, an error must pass the suite's tolerance by this share of the largest value.
 # Some cases expect exact zeros, and none allows for a precision below float32.
 _SLIGHT, _GROSS = 1e-5, 0.05
+_DOUBLE = 1e-11  # the suite's tolerance would pass float64 that was computed in float32
 
 Counted = tuple[str, list[str], str]  # the target, the columns that it counts in, and a remark
 
@@ -50,9 +51,9 @@ def run(options: Options, only: str, jobs: int, isolate: bool) -> Iterator[list[
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(jobs) as pool:
         tests = list(_written(Path(folder), only))
-        batches = [
-            tests[start :: -(-len(tests) // _BATCH)] for start in range(-(-len(tests) // _BATCH))
-        ]
+        is_slow = any("tensorrt" in target for target in options.targets)
+        count = jobs if is_slow else -(-len(tests) // _BATCH)
+        batches = [tests[start::count] for start in range(count)]
         for target, columns, remark in chain.from_iterable(
             pool.map(_batch, batches, repeat(options), repeat(isolate))
         ):
@@ -91,8 +92,8 @@ def _written(folder: Path, only: str) -> Iterator[NodeTest]:
 
 
 def _batch(tests: list[NodeTest], options: Options, isolate: bool) -> list[Counted]:
-    """Clean cases share their workers. So do alarms that the suite's values confirm, where a worker
-    is slow to start. Any other is audited again, alone, as a user would.
+    """Clean cases share their workers. Anything else is audited again, alone, as a user would;
+    but not on TensorRT, whose workers are slow to start.
     """
     findings: list[Counted] = []
     with Runner(options.timeout) as runner:
@@ -104,12 +105,10 @@ def _batch(tests: list[NodeTest], options: Options, isolate: bool) -> list[Count
                 continue  # the reference cannot run it
             again = []
             for each in audit(runner, case, plan_targets(runner, network, options), options).checks:
-                found = _classified(test, case, each)
-                is_settled = each.target.traits.tunes and "false" not in found[1]
-                if isolate or (each.verdict.needs_explaining and not is_settled):
+                if isolate or (each.verdict.needs_explaining and not each.target.traits.tunes):
                     again.append(each.target.label)
                 else:
-                    findings.append(found)
+                    findings.append(_classified(test, case, each))
             if again:
                 findings += _alone(test, replace(options, targets=again, fp16=False))
     return findings
@@ -139,6 +138,9 @@ def _classified(test: NodeTest, case: Case, each: Check) -> Counted:
     right = all_close(suite, ours, test.rtol, test.atol, _SLIGHT) and all_close(
         suite, theirs, test.rtol, test.atol, slack
     )
+    if all(getattr(value, "dtype", None) == np.float64 for value in suite.values()):
+        is_exact = [all_close(suite, each, _DOUBLE, _DOUBLE) for each in (ours, theirs)]
+        right &= is_exact != [True, False]
     rejected = [str(t) for t in TOLERANCES if right and not all_close(ours, theirs, t, t)]
     if each.verdict.clean:
         return target.label, ["ran", "clean", *rejected], ""

@@ -56,7 +56,9 @@ def _fewest_calls(runner: Runner, known: Finding) -> Finding | None:
 
     scores = zip(run.workload.calls, fault.scores, strict=False)
     steady = not any(call == last and score.verdict.clean for call, score in scores)
-    if steady and len(calls) == threads == 1 and run.repeatable and not run.target.cache:
+    # A build is too slow to spend on a fault that each of several calls has shown.
+    is_sure = run.repeatable or (run.target.traits.tunes and run.repeatable is False)
+    if steady and len(calls) == threads == 1 and is_sure and not run.target.cache:
         return known.shown_by(case.on(calls), replace(fault, scores=fault.scores[:1]))
     if alone := shown([last]) if steady else certainly([last]):
         # One call of a race is wrong by chance, and so would any change seem to cure it.

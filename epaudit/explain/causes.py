@@ -14,27 +14,25 @@ from epaudit.explain.ranges import out_of_range
 from epaudit.judge.checks import varying_outputs
 from epaudit.records import Verdict
 
+Step = Iterable[Cure] | Callable[[Experiments], Cure | None]
+
 
 def find_cause(tests: Experiments) -> Cure | None:
     """In a loop, it leaves out the experiments that are for one graph."""
     given, run, case = tests.target, tests.fault.run, tests.case
     theirs = given.backend.experiments(tests.runner, given, case.workload.samples)
     may_vary = varying_outputs(tests.runner, case) or (run.outputs[1:] and not run.repeatable)
+    may_vary = may_vary and not given.traits.tunes  # whose kernels do not run on those threads
     left_out = ("race", "dynamic-shapes") if case.script else () if may_vary else ("race",)
     theirs = [cure for cure in theirs if cure.kind not in left_out]
-    steps: list[Iterable[Cure] | Callable[[Experiments], Cure | None]] = [
-        _settings,
-        _binding(given),
-        [cure for cure in theirs if cure.specific],
-        _tf32(given),
-        out_of_range,
-        [cure for cure in theirs if cure.kind == "optimizer"],
-        fused,
-        [cure for cure in theirs if not cure.specific and cure.kind != "optimizer"],
-        _precision(given),
-    ]
-    # It takes no build. But where those are cheap, an optimiser's name says more.
-    steps.insert(0 if given.traits.tunes else len(steps), misread)
+    optimizers = [cure for cure in theirs if cure.kind == "optimizer"]
+    blunt = [cure for cure in theirs if not cure.specific and cure not in optimizers]
+    steps: list[Step] = [_settings, _binding(given), [cure for cure in theirs if cure.specific]]
+    if given.traits.tunes:  # its builds are slow, so the likeliest go first
+        steps = [misread, *steps, out_of_range, optimizers, fused, _tf32(given), blunt]
+    else:
+        steps += [_tf32(given), out_of_range, optimizers, fused, blunt, misread]
+    steps.append(_precision(given))
     if tests.fault.verdict is Verdict.UNSTABLE:  # rounding explains it, so precision is the point
         steps = [_tf32(given), out_of_range, _precision(given)]
     for step in steps:

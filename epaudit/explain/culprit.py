@@ -4,6 +4,7 @@ Pieces narrow it down, sixteen at a time. Cuts then prove it, and drop what is n
 tap, a cut leaves alone the fusions that are often at fault.
 """
 
+import itertools
 import math
 from bisect import bisect_left
 from collections.abc import Collection, Sequence, Set
@@ -28,7 +29,9 @@ from epaudit.records import Verdict
 
 _PIECES = 16
 _FUSED = 16  # so few nodes may well be one fusion, of which no half shows the fault
-_PARTS = 8  # of a cut, each of which one build tries without
+# Where builds are slow: the parts of a cut, each of which one build tries without; the groups of
+# so few nodes that one build tries; and how many of those may then be built alone.
+_PARTS, _MOST_GROUPS, _PROOFS = 8, 48, 3
 _TO_NARROW = 0.4  # of the time that is left
 
 
@@ -146,7 +149,7 @@ class _Search:
             nodes = smaller
         if at_once and len(nodes) <= FEW:
             with suppress(RunFailed):
-                if self._fails(fewest := self._in_few_builds(nodes)):
+                if fewest := self._in_few_builds(nodes):
                     return fewest
         lengths = range(1, len(nodes))
         nodes = nodes[: 1 + bisect_left(lengths, True, key=lambda n: self._fails(nodes[:n]))]
@@ -157,20 +160,25 @@ class _Search:
         return minimise(nodes, self._fails, len(nodes) <= _FUSED) if len(nodes) <= FEW else nodes
 
     def _in_few_builds(self, nodes: list[int]) -> list[int]:
-        """One build tries each node alone. Then each tries the rest without each of its parts."""
-        if alone := self._wrong_among([[index] for index in nodes if nodes[1:]], True):
+        """Many cuts share each build. Empty if none of those that it points to is wrong alone."""
+        alone = self._wrong_among([[index] for index in nodes], True) if nodes[1:] else [nodes]
+        if alone and self._fails(alone[0]):
             return alone[0]
-        while len(nodes) > 2:
+        while len(nodes) > _PARTS:
             size = -(-len(nodes) // _PARTS)
             rests = [nodes[:start] + nodes[start + size :] for start in range(0, len(nodes), size)]
             if not (wrong := self._wrong_among(rests, self._must_matter)):
-                break
+                return []
             needed = [index for index in nodes if all(index in rest for rest in wrong)]
-            is_enough = bool(needed) and self._fails(needed)
-            nodes = needed if is_enough else wrong[-1]
-            if is_enough and size == 1:
-                break
-        return nodes
+            nodes = needed if needed and self._fails(needed) else wrong[-1]
+        groups = (group for group in self.cuts.cutter.groups(nodes) if group[1:])
+        wrong = self._wrong_among(list(itertools.islice(groups, _MOST_GROUPS)), True)
+        for _ in range(_PROOFS):
+            if not wrong or self._fails(wrong[0]):
+                return wrong[0] if wrong else []
+            # What else was in that build has changed how these were compiled.
+            wrong = [each for each in wrong if set(each) > set(wrong[0])]
+        return []
 
     def _wrong_among(self, choices: list[list[int]], must_matter: bool) -> list[list[int]]:
         """Those that show the fault when all are built side by side."""

@@ -11,11 +11,12 @@ from epaudit.explain.faults import cured, explain, held_to
 from epaudit.explain.finding import Check, Finding, Gaps, IsNews
 from epaudit.explain.mending import within_gaps
 from epaudit.explain.nodes import with_nodes
-from epaudit.explain.overflow import forcing_fp16, hidden_overflows
+from epaudit.explain.overflow import hidden_overflows
 from epaudit.explain.search import searched
 from epaudit.judge import Case, Judgement, check
 from epaudit.judge.checks import envelope_of
 from epaudit.model.rounding import Step
+from epaudit.model.scaling import forced_to_fp16
 from epaudit.options import Options
 from epaudit.records import Cause, Experiment, Verdict
 
@@ -103,11 +104,13 @@ def _with_remedy(runner: Runner, overflow: Finding) -> Finding:
 def _proven(runner: Runner, overflow: Finding) -> Finding:
     """By a build that has no choice. Where that shows it, so can a script."""
     progress.say("  forcing fp16 there")
-    seen = check(runner, overflow.case, forcing_fp16(runner, overflow.case, overflow.target))
-    is_shown, cure = seen.verdict is Verdict.DIVERGED, overflow.cure
+    cure = overflow.cure
+    assert cure and cure.tensor
+    forced = overflow.target.rewritten(forced_to_fp16([cure.tensor], runner.store))
+    is_shown = (seen := check(runner, overflow.case, forced)).verdict is Verdict.DIVERGED
     assert cure
     made = Experiment(change="fp16 forced there", outcome="same" if is_shown else "inconclusive")
-    words = "A build with fp16 forced there is wrong" if is_shown else "No build could be made to"
+    words = "With fp16 forced there, it is wrong" if is_shown else "It cannot be forced to here"
     cure = replace(cure, summary=f"{cure.summary}. {words}")
     shown = Finding(overflow.case, seen) if is_shown else None
     return replace(overflow, cure=cure, experiments=(made,), cut=shown, reproducible=is_shown)

@@ -1,7 +1,7 @@
 """Shows that a culprit's nodes are only wrong when they are fused, and names the fused layer."""
 
 from epaudit.backends import Cure
-from epaudit.base import replace, some_of
+from epaudit.base import joined, replace
 from epaudit.explain.cuts import FEW
 from epaudit.explain.experiments import Experiments
 from epaudit.explain.together import checked_together
@@ -35,6 +35,6 @@ def fused(tests: Experiments) -> Cure | None:
     if not cure:
         return None
     layers = target.backend.fused_layers(tests.fault.run, list(map(graph.label, main.node)))
-    named = f", into {target.traits.name}'s {some_of(layers, 3)}" if layers else ""
+    named = f", which {target.traits.name} calls {joined(layers[:2])}" if layers else ""
     summary = f"a fusion of these nodes{named}: it goes away when they are kept apart"
-    return Cure("fusion", summary, target.rewritten(cure))
+    return Cure("fusion", summary, target.rewritten(cure), specific=True)

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
+
+from onnx import TensorProto
 
 from epaudit.backends import Cure, RunFailed, Runner, Target
 from epaudit.backends.networks import rewritten
@@ -10,6 +13,7 @@ from epaudit.explain.cuts import FEW
 from epaudit.explain.experiments import Experiments
 from epaudit.judge import Case, Judgement, answered, judge
 from epaudit.model import forms, graph
+from epaudit.model.halving import widened
 from epaudit.model.misreadings import IN_INT32, omissions
 from epaudit.model.rewrites import Rewrite
 from epaudit.records import Verdict
@@ -57,7 +61,12 @@ def _guesses(tests: Experiments) -> Iterator[tuple[str, Cure]]:
         if naive := forms.naive(op):
             claim = f"computes {op} as {naive.words}, which overflows"
             yield op, guess("formula", claim, "by that formula", naive)
-    if any(dtypes.get(value) == "int64" for node in nodes for value in (*node.input, *node.output)):
+    types = {dtypes.get(value) for node in nodes for value in (*node.input, *node.output)}
+    if "float64" in types:
+        in_single = partial(widened, store=tests.runner.store, types=[TensorProto.DOUBLE])
+        edit = Rewrite("float64 narrowed to float32", lambda model, _: in_single(model))
+        yield "", guess("narrowed", "narrows float64 to float32", "in float32", edit)
+    if "int64" in types:
         claim = "narrows int64 to int32, which cannot hold these values"
         yield "", guess("narrowed", claim, "in int32", IN_INT32)
 

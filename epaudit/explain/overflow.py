@@ -76,19 +76,6 @@ def hidden_overflows(runner: Runner, case: Case, target: Target) -> list[Finding
     return found
 
 
-def forcing_fp16(runner: Runner, case: Case, target: Target) -> Target:
-    """With the nodes around the values that fp16 cannot hold converted, so that no build is lucky.
-
-    Raises RunFailed.
-    """
-    flat = along_branches(runner, replace(case, model=case.tested))
-    cutter = Cutter(flat.model.graph)
-    strays = [each for each in strays_of(runner, flat, cutter.model) if each.peak > FP16_MAX]
-    forced = {graph.label(cutter.nodes[index]) for index in around(cutter, strays)}
-    others = map(graph.label, graph.all_nodes(case.tested.graph.graph))
-    return replace(target, keep=tuple(label for label in others if label not in forced))
-
-
 class _Real:
     """The target's graph, run by the reference in float16's range. It may raise RunFailed."""
 

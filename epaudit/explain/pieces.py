@@ -57,7 +57,7 @@ class Pieces:
         side = Side(cutter, runner.dtypes(network))
         pairing = Pairing(side, side, {name: name for name in (*taps, *cutter.needs(nodes))})
         pieces = cls(runner, network, pairing, values)
-        pieces.limits = Limits(any_sums=target.traits.picks_sums)
+        pieces.limits = Limits(any_kernels=target.traits.picks_kernels)
         return pieces
 
     @property

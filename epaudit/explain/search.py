@@ -19,7 +19,7 @@ from epaudit.explain.randomness import lost_randomness
 from epaudit.inputs.variations import ODD
 from epaudit.judge import Case, check
 from epaudit.judge.varier import is_light
-from epaudit.model import graph
+from epaudit.model import graph, operators
 from epaudit.model.halving import holds_narrow_floats
 from epaudit.model.quantisation import quantises
 from epaudit.options import Options
@@ -59,7 +59,12 @@ def is_loose(case: Case, target: Target) -> bool:
     """Whether the rounding of its outputs could hide a node that is wrong by a percent."""
     parts = [part.proto for part in case.tested.parts.values() if part.proto]
     is_narrow = any(holds_narrow_floats(p) or quantises(graph.all_nodes(p.graph)) for p in parts)
-    return target.rounding != "fp32" or is_narrow
+    used = {op for part in parts for op in graph.operators_in(part)}
+    is_single = target.rounding == "fp32" or (
+        target.rounding == "tf32" and used.isdisjoint(operators.CONTRACTIONS)
+    )
+    has_others = sum(1 for part in parts for _ in graph.all_nodes(part.graph)) != 1
+    return has_others and (is_narrow or not is_single)
 
 
 class _Search:

@@ -112,7 +112,7 @@ def judge_calls(
     `quick` is as `judge_outputs` takes it.
     """
     expected, rounding = reference.by_sample, limits.coarsest(target.target.rounding)
-    limits = replace(limits, any_sums=partial or target.target.traits.picks_sums)
+    limits = replace(limits, any_kernels=partial or target.target.traits.picks_kernels)
     worst: dict[str, tuple[OutputResult, int]] = {}
     scores: dict[Path, Score] = {}
     calls, is_shown, least = target.workload.calls, False, negligible(envelope.approximates)

@@ -22,7 +22,7 @@ class Limits(Struct, frozen=True):
     rtol: Mapping[str, float] = {}
     stored_in: Rounding = "fp32"  # of a converted copy
     quantised: bool = False  # it is, and its original is not
-    any_sums: bool = False  # nothing says in which type the target adds up at fp16
+    any_kernels: bool = False  # the target may add up in fp16, or approximate more coarsely
     logits: bool = False  # a shift of a whole row changes nothing, so it makes no error too large
 
     def coarsest(self, rounding: Rounding) -> Rounding:

@@ -38,6 +38,16 @@ BITS: dict[Rounding, Bits] = {
     "fp16": Bits(11, 11, 11, underflows=True),
     "fp16 sums": Bits(11, 11, 11, total=8, underflows=True),
     "bf16": Bits(8, 8, 8),
+    # An NVIDIA GPU has an instruction for tanh, which TensorRT uses. It is off by up to 1e-5.
+    "fp32 quick": Bits(20, 20, 24, tanh=2.0**-17),
+    "tf32 quick": Bits(11, 20, 24, tanh=2.0**-17),
+}
+
+# What a target that picks the quickest kernels may have done, at each precision.
+QUICKER_KERNELS: dict[Rounding, tuple[Rounding, str]] = {
+    "fp32": ("fp32 quick", "has the GPU's quick tanh"),
+    "tf32": ("tf32 quick", "has the GPU's quick tanh"),
+    "fp16": ("fp16 sums", "sums in fp16"),
 }
 
 # An output cannot be more exact than its own type.

@@ -17,6 +17,7 @@ from epaudit.judge.limits import Limits, over_limit
 from epaudit.judge.losses import lost_part, negligible, without_shifts
 from epaudit.judge.spread import Spread, flatten, identical, measure
 from epaudit.judge.ties import tie_unit, untangle
+from epaudit.model import operators
 from epaudit.model.values import Value, Values, name_of
 from epaudit.records import Histogram, LocalError, OutputResult, Rounding, Symptom, Verdict
 
@@ -133,14 +134,12 @@ class _Pair:
             return self.by_evidence(evidence)
 
         result = at(self.rounding)
-        may_be_sums = limits.any_sums and self.rounding == "fp16" and result.symptom == "values"
-        if may_be_sums and result.verdict.fault and self._is_scatter():
-            summed = at("fp16 sums")
-            result = (
-                result
-                if summed.verdict.fault
-                else replace(summed, reason=f"{summed.reason}, if it sums in fp16")
-            )
+        if limits.any_kernels and result.verdict.fault and result.symptom == "values":
+            coarser, how = margins.QUICKER_KERNELS.get(self.rounding, (None, ""))
+            has_tanh = not envelope.operators.isdisjoint(operators.WITH_TANH)
+            may_be = self._is_scatter() if coarser == "fp16 sums" else has_tanh
+            if coarser and may_be and not (excused := at(coarser)).verdict.fault:
+                result = replace(excused, reason=f"{excused.reason}, if it {how}")
         is_plain = isinstance(self.expected_value, np.ndarray) and self.error.continuous
         if quick or call.link or result.verdict.fault or not is_plain or result.excess is None:
             return result
@@ -153,8 +152,8 @@ class _Pair:
             return False
         even = margins.SCATTER_PEAK * error.l2 / math.sqrt(error.size)
         # A sum's error follows its size, so the errors may be as uneven as the values are.
-        uneven = margins.SCATTER_UNEVEN * error.relative * np.abs(self.expected.array).max()
-        is_spread = error.peak <= max(even, min(float(uneven), margins.SCATTER_MOST * error.l2))
+        uneven = margins.SCATTER_UNEVEN * error.relative * float(np.abs(self.expected.array).max())
+        is_spread = error.peak <= max(even, min(uneven, margins.SCATTER_MOST * error.l2))
         return is_spread and 2 * (1 - error.cosine) > margins.SCATTER_SHARE * error.relative**2
 
     def _by_exact_values(self, envelope: Envelope, call: Call) -> OutputResult | None:

@@ -5,7 +5,7 @@ node is one node, and the outer values that it captures count as its inputs.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from onnx import ModelProto, ValueInfoProto
 
@@ -69,6 +69,19 @@ class Cutter:
         return [
             name for name in given if name in self.outputs or users.isdisjoint(self.users[name])
         ]
+
+    def groups(self, chosen: Collection[int]) -> Iterator[list[int]]:
+        """Each set of these nodes that hangs together, from the smallest on."""
+        links = {(self.made_by.get(name), i) for i in chosen for name in self.reads[i]}
+        level = {frozenset([index]) for index in chosen}
+        while level:
+            yield from sorted(map(sorted, level))
+            level = {
+                group | {other}
+                for group in level
+                for other in set(chosen) - group
+                if any((other, index) in links or (index, other) in links for index in group)
+            }
 
     def cut(
         self, chosen: Collection[int], slots: Mapping[str, Slot], outputs: Iterable[str]

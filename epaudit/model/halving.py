@@ -137,7 +137,7 @@ def narrowest_float(model: ModelProto) -> Precision:
     """Among its weights, inputs and casts."""
     codes = {tensor.data_type for tensor in graph.all_tensors(model)}
     codes |= {value.type.tensor_type.elem_type for value in model.graph.input}
-    codes |= {each.i for node in graph.all_nodes(model.graph) for each in _narrow_types(node)}
+    codes |= {each.i for node in graph.all_nodes(model.graph) for each in _stated_types(node)}
     return "bf16" if _NARROW[1] in codes else "fp16" if _NARROW[0] in codes else "fp32"
 
 
@@ -145,30 +145,30 @@ def holds_narrow_floats(model: ModelProto) -> bool:
     return narrowest_float(model) != "fp32"
 
 
-def _narrow_types(node: NodeProto) -> list[AttributeProto]:
-    return [a for a in node.attribute if a.name in _TYPE_ATTRIBUTES and a.i in _NARROW]
+def _stated_types(node: NodeProto, types: Container[int] = _NARROW) -> list[AttributeProto]:
+    return [a for a in node.attribute if a.name in _TYPE_ATTRIBUTES and a.i in types]
 
 
-def widened(model: ModelProto, store: Store) -> ModelProto:
-    """The same model computing in float32 where it had float16 or bfloat16."""
+def widened(model: ModelProto, store: Store, types: Container[int] = _NARROW) -> ModelProto:
+    """The same model computing in float32 where it had float16 or bfloat16, or other `types`."""
     build = Builder(model, "fp32")
     main = build.model.graph
     # A weight that a caller may override keeps its type, and is cast like any other input.
     given = {value.name for value in main.input}
     for tensor in graph.all_tensors(build.model):
-        if tensor.data_type in _NARROW and tensor.name not in given:
+        if tensor.data_type in types and tensor.name not in given:
             tensor.CopyFrom(store.converted(tensor, tensor.name, "float32", lambda piece: piece))
     inner_graphs = list(graph.all_graphs(main))[1:]
     for value in (value for inner in inner_graphs for value in (*inner.input, *inner.output)):
-        if value.type.tensor_type.elem_type in _NARROW:
+        if value.type.tensor_type.elem_type in types:
             value.type.tensor_type.elem_type = TensorProto.FLOAT
     for node in graph.all_nodes(main):
-        for stated in _narrow_types(node):
+        for stated in _stated_types(node, types):
             stated.i = TensorProto.FLOAT
     narrow = {
         value.name: type_name(value.type.tensor_type.elem_type)
         for value in (*main.input, *main.output)
-        if value.type.tensor_type.elem_type in _NARROW
+        if value.type.tensor_type.elem_type in types
     }
     weights = {tensor.name: tensor for tensor in main.initializer if tensor.name not in given}
     wide = {name: build.fresh() for name in narrow}

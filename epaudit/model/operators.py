@@ -69,11 +69,15 @@ APPROXIMATED: dict[str, float | None] = {
         named("""
             Gelu FastGelu BiasGelu QuickGelu Swish Mish Softplus Elu Selu Celu Log LogSoftmax
             ReduceLogSumExp SoftmaxCrossEntropyLoss Asin Acos Atan Sinh Asinh Acosh Atanh LSTM GRU
+            RNN
         """)
     ),
 }
 
-# Of those, the ones that add a logarithm to their input, so that the error grows with it.
+# Of those, the ones that can use an instruction for tanh.
+WITH_TANH = named("Tanh Gelu FastGelu Mish LSTM GRU RNN")
+
+# And the ones that add a logarithm to their input, so that the error grows with it.
 OFFSET = named("Softplus Mish")
 
 # Inputs that are settings rather than data, from this position on: never rounded or converted.

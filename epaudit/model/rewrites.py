@@ -20,6 +20,7 @@ class Rewrite(Struct, frozen=True):
 
     words: str
     edit: Callable[[ModelProto, Dtypes], ModelProto]
+    scaled: tuple[str, ...] = ()  # the values that it has brought within fp16's range
 
 
 def in_form(words: str, op: str, form: Form) -> Rewrite:

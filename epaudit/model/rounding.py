@@ -61,6 +61,7 @@ class Bits(NamedTuple):
     constant: int  # on other constants that meet such values
     total: int = 24  # on the results of sums of products, where the sums themselves are narrow
     underflows: bool = False  # small values lose their bits, as in float16
+    tanh: float = APPROXIMATION  # its absolute error
 
 
 class Step(NamedTuple):
@@ -93,6 +94,7 @@ class Rounded(Struct, frozen=True):
             *((_NARROW_APPROXIMATION, _SUBNORMAL) if is_coarse else (APPROXIMATION, 0)),
             chooser.uniform(*_OFF_GRID),
             _NARROW_APPROXIMATION * step.local,
+            _NARROW_APPROXIMATION if is_coarse else bits.tanh,
             *(step.gain * sign * (-1) ** step.number for sign in signs),
         )
         names = (*self.settings, *self.gains)
@@ -141,9 +143,10 @@ class _Rewrite:
         self.dtypes, self.bits, self.off_grid = dtypes, bits, off_grid
         self.as_given = trees.untouched_inputs(build.model)  # no provider rounds those for a tree
         self.scores = {choice.scores for choice in choices(build.model).values()}
-        self.settings = tuple(self.build.input() for _ in range(8))
+        self.settings = tuple(self.build.input() for _ in range(9))
         self.contraction, self.other, self.constant, self.total = self.settings[:4]
-        self.approximation, self.subnormal, self.stretch, self.in_float16 = self.settings[4:]
+        self.approximation, self.subnormal, self.stretch, self.in_float16 = self.settings[4:8]
+        self.tanh = self.settings[8]
         self.gains = tuple(self.build.input() for _ in range(_GAINS))
         self.turn = 0
 
@@ -264,9 +267,8 @@ class _Rewrite:
             return
         last.output[position] = build.fresh()
         exact = build.cast(last.output[position], "float32")
-        step = build.op(
-            "Mul", self._gain(), self.approximation if dtype == "float32" else self.in_float16
-        )
+        size = self.tanh if node.op_type in operators.WITH_TANH else self.approximation
+        step = build.op("Mul", self._gain(), size if dtype == "float32" else self.in_float16)
         if node.op_type in operators.OFFSET:
             size = build.op(
                 "Abs", build.clip(build.cast(node.input[0], "float32"), _LARGEST_OFFSET)

@@ -8,7 +8,7 @@ Unlike a cast to fp32, this holds whichever precision a runtime then picks for e
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from onnx import AttributeProto, ModelProto, NodeProto
 
@@ -16,9 +16,10 @@ from epaudit.base import some_of
 from epaudit.model import graph, operators
 from epaudit.model.builder import Builder
 from epaudit.model.cutting import Cutter
-from epaudit.model.rewrites import Dtypes, Rewrite
+from epaudit.model.halving import halved, original_name
+from epaudit.model.rewrites import Dtypes, Rewrite, exposing
 from epaudit.model.values import FP16_MAX
-from epaudit.model.weights import to_array
+from epaudit.model.weights import Store, to_array
 
 _HEADROOM = 8  # for inputs that have not been seen
 _LARGEST_STEP = 14  # fp16 holds a factor of up to this power of two, and its inverse
@@ -55,7 +56,26 @@ def scalable(cutter: Cutter, peaks: Peaks) -> dict[str, float]:
 def scaled_down(peaks: Peaks) -> Rewrite:
     """`peaks` are those of values that are `scalable`."""
     words = f"scale {some_of(list(map(repr, peaks)), 3)} down by a power of two, and back up after"
-    return Rewrite(words, lambda model, dtypes: _Scaling(model, dtypes, peaks).model)
+    return Rewrite(words, lambda model, dtypes: _Scaling(model, dtypes, peaks).model, (*peaks,))
+
+
+def forced_to_fp16(values: Collection[str], store: Store) -> Rewrite:
+    """The nodes that make or read these values are converted, and the values become outputs.
+
+    TensorRT 8 drops a pair of casts, but it must hand out an output in the type that it has.
+    """
+
+    def edit(model: ModelProto, dtypes: Dtypes) -> ModelProto:
+        nodes = graph.all_nodes(model.graph)
+        others = {graph.label(n) for n in nodes if {*n.input, *n.output}.isdisjoint(values)}
+        half = halved(model, dtypes, store, others)
+        made = [name for node in half.graph.node for name in node.output]
+        twins = [name for name in made if name != original_name(name) in values]
+        types = {**dtypes, **dict.fromkeys(twins, "float16")}
+        narrow = [name for name in made if name in values and dtypes.get(name) == "float16"]
+        return exposing(twins + narrow).edit(half, types)
+
+    return Rewrite("fp16 forced there", edit)
 
 
 def _can_scale(model: ModelProto, node: NodeProto) -> bool:

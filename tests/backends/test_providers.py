@@ -160,3 +160,21 @@ class TestEngineCaches:
         assert (audit.results[1].cache.kind, audit.results[1].cache.used) == ("warm", True)
         assert (audit.distances[0].relative_error, audit.exit_code) == (0, 0)
         assert not list(cache.iterdir())
+
+
+def test_one_worker_and_one_timing_cache_serve_all_of_tensorrts_builds(layers, standin):
+    env = standin(rounds=True)
+    audit = epaudit.compare(layers, targets="tensorrt", tf32=False, fp16=True, env=env, fresh=True)
+    placeholder, *builds = (session["providers"][0][1] for session in env.sessions)
+    assert len(builds) == sum(result.builds for result in audit.results) == 3
+    assert len({session["pid"] for session in env.sessions}) == 1
+    assert "trt_profile_max_shapes" not in placeholder
+    for key in ("trt_timing_cache_path", "trt_profile_max_shapes"):
+        assert len({options[key] for options in builds}) == 1
+
+
+def test_a_long_build_says_for_how_long(layers, standin, monkeypatch):
+    monkeypatch.setattr("epaudit.base.progress._FIRST_SAID", 1)
+    steps, env = [], standin(builds_in=1.5)
+    epaudit.compare(layers, targets="tensorrt:fp32", env=env, fresh=True, progress=steps.append)
+    assert "  building an engine, for 1 s now" in steps

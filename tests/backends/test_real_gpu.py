@@ -70,3 +70,22 @@ def test_overflow_that_the_cpu_hides_is_named():
     model = graphs.DATA / "awkward/f16_overflow.onnx"
     (result,) = epaudit.compare(model, targets="cuda:fp32").results
     assert (result.verdict, result.cause.kind) == ("diverged", "range")
+
+
+@pytest.mark.tensorrt
+def test_tf32_is_named_for_a_convolution_on_tensorrt(gpu_env):
+    sizes = {"height": [128, 256], "width": [128, 256]}
+    audit = epaudit.compare(CONVOLUTION, targets="tensorrt", env=gpu_env, dims=sizes, binding=True)
+    assert audit.exit_code == 0 and audit.results[-1].cause.kind == "tf32"
+
+
+@pytest.mark.tensorrt
+def test_a_graph_that_is_split_between_tensorrt_and_cuda_is_clean(gpu_env):
+    model = graphs.model(
+        """(float[batch, 16] x) => (float[batch, 16] y) {
+            a = Tanh(x) b = Mul(a, x) s = SequenceConstruct(b) d = ConcatFromSequence<axis=0>(s)
+            e = Add(d, a) y = Sigmoid(e) }"""
+    )
+    (result,) = epaudit.compare(model, targets="tensorrt:fp32", env=gpu_env).results
+    assert result.verdict.clean and 0 < result.placement.share < 1
+    assert result.placement.nodes["CUDAExecutionProvider"]

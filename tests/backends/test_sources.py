@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -125,7 +126,7 @@ def test_every_dll_of_tensorrt_is_loaded(tmp_path):
     for name in ("nvinfer_10.dll", "nvinfer_builder_resource_sm89_10.dll"):
         shutil.copyfile(Path(sys.base_prefix, "vcruntime140.dll"), folder / name)
     code = (
-        "import ctypes, onnxruntime; from epaudit.worker import libraries;"
+        "import ctypes, onnxruntime; from epaudit.backends.worker import libraries;"
         "libraries.preload(onnxruntime, ['tensorrt']);"
         "exit(not ctypes.windll.kernel32.GetModuleHandleW('nvinfer_builder_resource_sm89_10.dll'))"
     )
@@ -174,3 +175,14 @@ class TestTheRealTensorrtProvider:
         with Runner(60) as runner:
             run = probe(runner, replace(CPU, provider="TensorrtExecutionProvider"))
         assert "STUB 101401" in run.failure.log
+
+    @pytest.mark.parametrize("package", ["tensorrt_libs", "tensorrt"])
+    def test_pips_tensorrt_is_found_off_the_search_path(self, tmp_path, monkeypatch, package):
+        for library, functions in nvidia_stubs.wanted().items():
+            folder = package if re.search("nvinfer|nvonnx", library) else "system"
+            nvidia_stubs.build(tmp_path / folder, library, functions, 100902)
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path / "system"))
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+        with Runner(60) as runner:
+            run = probe(runner, replace(CPU, provider="TensorrtExecutionProvider"))
+        assert "STUB 100902" in run.failure.log

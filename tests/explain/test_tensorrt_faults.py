@@ -7,8 +7,11 @@ import graphs
 import numpy as np
 import pytest
 from graphs import normal
+from standins.targets import CPU
 
 import epaudit
+from epaudit.backends import Run, Workload
+from epaudit.backends.ort.backend import ORT
 
 
 def scattering(rows):
@@ -40,7 +43,9 @@ HASH = graphs.model(
 )
 TWO_GEMMS = graphs.model(
     """(float[4, 16] a, float[4, 16] b) => (float[4, 16] y) {
-        c = Tanh(a) q = Gemm(c, wq) k = Gemm(b, wk) p = Mul(q, k) t = Neg(p) y = Softsign(t) }""",
+        c = Gather(a, rows) q = Gemm(c, wq) k = Gemm(b, wk)
+        p = Mul(q, k) t = Neg(p) y = Softsign(t) }""",
+    rows=[3, 1, 1, 0],
     wq=normal(16, 16),
     wk=normal(16, 16, seed=1),
 )
@@ -113,7 +118,8 @@ def test_a_wrong_kernel_is_no_misreading(standin):
 
 def test_a_fusion_is_named_by_its_layer(standin):
     (fault,) = (result := result_of(TWO_GEMMS, standin(misreads=True), samples=1)).faults
-    assert (fault.culprit.nodes, fault.cause.kind) == (("q_Gemm", "k_Gemm", "p_Mul"), "fusion")
+    assert fault.culprit.nodes == ("c_Gather", "q_Gemm", "k_Gemm", "p_Mul")
+    assert fault.cause.kind == "fusion"
     assert "{ForeignNode[q_Gemm...p_Mul]}" in fault.cause.summary
     assert fault.remedy.rewrites == ("make 'k' an output too",) and result.builds <= 8
 
@@ -148,6 +154,7 @@ def test_an_overflow_that_this_build_escapes_is_proven_and_repaired(env, tmp_pat
         "sq",
     )
     assert "scale 'sq' down" in fault.remedy.rewrites[0]
+    assert "With fp16 forced there, it is wrong" in fault.cause.summary
     assert "reproduce.py" in zipfile.ZipFile(bundle).namelist()
     assert epaudit.fix(SQUARES, fixed, targets="tensorrt:fp16", env=env).exit_code == 0
     # The CPU's fp16 stands for a build that takes fp16 everywhere.
@@ -167,3 +174,17 @@ def test_a_mask_and_a_folded_variance_are_no_overflow(env):
     )
     inputs = {"x": normal(1, 4, 8), "hidden": np.arange(32).reshape(1, 4, 8) % 8 > 5}
     assert epaudit.compare(model, inputs, targets="tensorrt:fp16", env=env).exit_code == 0
+
+
+def test_float64_that_is_computed_in_float32_is_named(env):
+    model = graphs.model("(double[4, 8] x) => (double[4, 8] y) { e = Neg(x) y = Softmax(e) }")
+    assert "narrows float64 to float32" in result_of(model, env, samples=1).cause.summary
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"), [("range", "would overflow in FP16"), ("narrowed", "INT64"), ("fusion", "")]
+)
+def test_only_the_warnings_on_the_cause_are_shown(kind, words):
+    log = (graphs.DATA / "logs/tensorrt-8.6.0-warnings.txt").read_text()
+    shown = ORT.warnings_on([Run(CPU, Workload(), log=log)], kind, ["conv"])
+    assert [words in line and "\x1b" not in line for line in shown] == [True] * bool(words)

@@ -197,3 +197,10 @@ def test_a_race_in_a_large_model_widens_nothing(layers, standin, monkeypatch, ev
     asked = {"targets": "cpu", "env": env, "reference": "cuda", "explain": False}
     audit = epaudit.compare(layers, {"x": x}, outputs={"y": y}, **asked)
     assert audit.results[-1].verdict == "diverged"
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(7e-6, "noise"), (3e-4, "diverged")])
+def test_the_gpus_instruction_for_tanh_is_rounding(error, verdict):
+    """TensorRT 8.6 gives these values of tanh(1) and tanh(-1) that far off, at fp32."""
+    model, x = graphs.model("(float[3] x) => (float[3] y) { y = Tanh(x) }"), np.float32([-1, 0, 1])
+    assert judged(model, x, np.tanh(x) - np.float32(error) * x).verdict == verdict

@@ -143,3 +143,20 @@ def test_only_sums_that_may_be_long_are_made_twice(nodes, shape, opset, is_long)
     build = Builder(model := summing(nodes, shape, opset), "rounded")
     sums = Sums(build, {slot.name: slot for slot in input_slots(model)})
     assert sums.may_be_long(model.graph.node[0]) is is_long
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "noise"), (1.02, "diverged")])
+def test_a_sum_in_fp16_that_cancels_errs_by_its_partial_sums(factor, verdict):
+    """In one column the later terms take back the earlier ones."""
+    x, w = np.abs(normal(64, 2048)).astype("f2"), (normal(2048, 32) / 32).astype("f2")
+    x[:, 1024:] = x[:, :1024]
+    w[:, 0] = np.concatenate([abs(w[:1024, 0]), -abs(w[:1024, 0])]) / 8
+    total = np.zeros((64, 32), "f2")
+    for start in range(0, 2048, 8):
+        total += (x[:, start:][:, :8].astype("f") @ w[start:][:8].astype("f")).astype("f2")
+    text = "(float[64, 2048] x) => (float[64, 32] y) { y = MatMul(x, w) }"
+    got = {"y": factor * total.astype("f")}
+    found = results(
+        graphs.model(text, w=w.astype("f")), x.astype("f"), got, outputs_precision="fp16"
+    )
+    assert found[0].verdict == verdict

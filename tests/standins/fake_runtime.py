@@ -43,6 +43,8 @@ def check_options(name, options):
     for key, value in options.items():
         if name in KNOWN and not re.fullmatch(KNOWN[name], key):
             raise RuntimeError(f'Unknown provider option: "{key}".')
+        if key == "trt_op_types_to_exclude" and CONFIG.get("version", "").startswith("1.17"):
+            raise RuntimeError(f"Invalid TensorRT EP option: {key}")
         if re.match("trt_.*_(enable|fallback)", key) and value.lower() not in ("true", "false"):
             raise RuntimeError(f"The value for the key '{key}' should be 'True' or 'False'.")
     if sum("trt_profile" in key for key in options) not in (0, 3):

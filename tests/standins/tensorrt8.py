@@ -1,14 +1,13 @@
 """Edits a graph so that the CPU provider gets wrong what TensorRT 8.6 was seen to get wrong."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-INT64_WARNING = (
-    "[W:onnxruntime:Default, tensorrt_execution_provider.h:83 log] [2026-12-31 10:00:00 WARNING] "
-    "onnx2trt_utils.cpp:374: Your ONNX model has been generated with INT64 weights, while TensorRT "
-    "does not natively support INT64. Attempting to cast down to INT32."
-)
+LOG = Path(__file__).parents[1] / "data/logs/tensorrt-8.6.0-warnings.txt"
+INT64_WARNING = LOG.read_text().splitlines()[0]
 
 
 def misread(path):
@@ -20,6 +19,9 @@ def misread(path):
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
     outputs = {value.name for value in graph.output}
     made_by = {name: node for node in graph.node for name in node.output}
+
+    # One Gather has all of a graph compiled as one layer, even its parts that share nothing.
+    is_compiled = any(node.op_type == "Gather" for node in graph.node)
 
     def then(node, op, *more, **attributes):
         """A further node on its result."""
@@ -46,10 +48,13 @@ def misread(path):
             then(node, "Log")
         elif op == "Mul" and kind == TensorProto.INT64:
             then(then(node, "Cast", to=TensorProto.INT32), "Cast", to=kind)
-        elif op == "Pow" and kind == TensorProto.FLOAT16:  # which the CPU would compute in fp32
+        elif op == "Softmax" and kind == TensorProto.DOUBLE:
+            then(then(node, "Cast", to=TensorProto.FLOAT), "Cast", to=kind)
+        elif op == "Pow" and kind == TensorProto.FLOAT16 and node.output[0] in outputs:
+            # It drops the casts around any other value, as the CPU provider does.
             wide = then(then(node, "Cast", to=TensorProto.FLOAT), "Mul", constant(2.0**112))
             then(then(wide, "Mul", constant(2.0**-112)), "Cast", to=kind)
-        elif op == "Mul" and outputs.isdisjoint(node.input):
+        elif op == "Mul" and is_compiled and outputs.isdisjoint(node.input):
             makers = [made_by[name] for name in node.input if name in made_by]
             if [maker.op_type for maker in makers] == ["Gemm", "Gemm"]:
                 layers.append(f"{{ForeignNode[{makers[0].name}...{node.name}]}}")

@@ -162,7 +162,7 @@ def exclusions(
         (provider.excludes_types, kinds, ","),
         (provider.excludes_names, labels, "\n"),
     ):
-        if option:
+        if option and (provider.key != "tensorrt" or release >= (1, 21)):
             before = filter(None, own_options(target).get(option, "").split(mark))
             yield with_option(target, option, mark.join([*before, *names])), names is kinds
     for first, key, value in (

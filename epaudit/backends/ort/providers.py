@@ -91,7 +91,7 @@ class Provider(Struct, frozen=True, dict=True):
             is_cpu=self is CPU,
             converts=self.converts,
             narrow_sums=self.narrow_sums,
-            picks_sums=bool(self.profiles),
+            picks_kernels=bool(self.profiles),
             compiles=self.compiles,
             tunes=bool(self.profiles),
             cache_suffix=self.cache_suffix,

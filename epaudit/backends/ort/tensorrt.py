@@ -15,11 +15,11 @@ from epaudit.model.weights import weight_bytes
 
 _KEPT_ENGINE = 32 << 20  # bytes of weights
 _WARNING = re.compile(r"tensorrt_execution_provider\.h:\d+ log\] \[[^\]]*(?:WARNING|ERROR)\] (.+)")
-_SOURCE = re.compile(r"^\S+\.(?:cpp|hpp|h):\d+: ")
+_SOURCE = re.compile(r"^(\S+\.(?:cpp|hpp|h):\d+:|-) ")
 _TOPICS = {
     "narrowed": "INT64|INT32",
-    "range": "overflow|larger than|out of range|infinity",
-    "precision": "FP16",
+    "range": "overflow|infinity",
+    "precision": "weights are affected|layernorm",
 }
 _MOST_WARNINGS = 4
 # TensorRT's name for a layer that does the work of several nodes.

@@ -8,10 +8,11 @@ from epaudit.backends import Runner, Target
 from epaudit.backends.networks import edited
 from epaudit.backends.planning import plan_network
 from epaudit.base import counted, progress, replace
-from epaudit.judge import Judgement, judge
+from epaudit.judge import Judgement, check, judge
 from epaudit.model.adapting import adapted
 from epaudit.model.load import Model, load_model
 from epaudit.model.randomness import rerandomized
+from epaudit.model.scaling import forced_to_fp16
 from epaudit.model.weights import save_model
 from epaudit.options import Options
 from epaudit.workflows.audit import measured
@@ -63,6 +64,9 @@ def saved_and_checked(
         seen = checked(plain)
     is_changed = plain.precision != asked.precision  # then the others are not what is shipped
     rest = [checked(replace(plain, precision=o.precision)) for o in others if not is_changed]
+    if plain.may_use_fp16 and (values := [v for each in given.rewrites for v in each.scaled]):
+        forced = plain.rewritten(forced_to_fp16(values, runner.store))  # as another build may be
+        rest.append(check(runner, case, forced))
     left = [words for each in (seen, *rest) for words in goal.shortfall(each)]
     final, notes = seen.run.target, []
     own = f"{final.traits.name}."
