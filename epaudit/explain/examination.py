@@ -4,19 +4,18 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
-from epaudit.backends import OutOfTime, RunFailed, Runner
+from epaudit.backends import OutOfTime, Runner
 from epaudit.base import progress, replace
 from epaudit.explain.elsewhere import cause_elsewhere
-from epaudit.explain.faults import cured, explain, held_to
+from epaudit.explain.faults import explain, held_to
 from epaudit.explain.finding import Check, Finding, Gaps, IsNews
 from epaudit.explain.mending import within_gaps
 from epaudit.explain.nodes import with_nodes
-from epaudit.explain.overflow import hidden_overflows
+from epaudit.explain.overflow import proven
 from epaudit.explain.search import searched
 from epaudit.judge import Case, Judgement, check
 from epaudit.judge.checks import envelope_of
 from epaudit.model.rounding import Step
-from epaudit.model.scaling import forced_to_fp16
 from epaudit.options import Options
 from epaudit.records import Cause, Experiment, Verdict
 
@@ -78,42 +77,15 @@ def _with_faults(runner: Runner, case: Case, each: Check) -> Check:
                 envelope_of(runner, case).draw(call, seen.run.target.rounding, Step(0))
         nodes = [finding for finding in each.findings if finding.source == "nodes"]
         found = explain(runner, Finding(case, seen), nodes, each.magnifiers)
+        found += proven(runner, [f for f in each.findings if f.source == "overflow"])
         for finding in sorted(each.findings, key=lambda finding: finding.source == "extreme"):
             if finding.source in ("search", "extreme"):
                 with runner.within(_FOR_EXTREMES if finding.source == "extreme" else math.inf):
                     found += held_to(runner, case, explain(runner, finding))
-            elif finding.source == "overflow":
-                found.append(_with_remedy(runner, finding))
-            elif finding.source != "nodes":
+            elif finding.source not in ("nodes", "overflow"):
                 found.append(finding)
         progress.end(each.verdict)
     return replace(each, findings=tuple(found))
-
-
-def _with_remedy(runner: Runner, overflow: Finding) -> Finding:
-    """A clean run of the cure is not enough, where the provider hides what is left."""
-    case, cure = overflow.case, overflow.cure and overflow.cure.target
-    with suppress(OutOfTime, RunFailed):
-        if overflow.target.may_use_fp16:
-            overflow = _proven(runner, overflow)
-        if cure and not hidden_overflows(runner, case, cure):
-            return replace(overflow, remedy=cured(runner, case, cure))
-    return overflow
-
-
-def _proven(runner: Runner, overflow: Finding) -> Finding:
-    """By a build that has no choice. Where that shows it, so can a script."""
-    progress.say("  forcing fp16 there")
-    cure = overflow.cure
-    assert cure and cure.tensor
-    forced = overflow.target.rewritten(forced_to_fp16([cure.tensor], runner.store))
-    is_shown = (seen := check(runner, overflow.case, forced)).verdict is Verdict.DIVERGED
-    assert cure
-    made = Experiment(change="fp16 forced there", outcome="same" if is_shown else "inconclusive")
-    words = "With fp16 forced there, it is wrong" if is_shown else "It cannot be forced to here"
-    cure = replace(cure, summary=f"{cure.summary}. {words}")
-    shown = Finding(overflow.case, seen) if is_shown else None
-    return replace(overflow, cure=cure, experiments=(made,), cut=shown, reproducible=is_shown)
 
 
 def _harmless_tf32(

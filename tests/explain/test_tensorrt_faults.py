@@ -154,7 +154,7 @@ def test_an_overflow_that_this_build_escapes_is_proven_and_repaired(env, tmp_pat
         "sq",
     )
     assert "scale 'sq' down" in fault.remedy.rewrites[0]
-    assert "With fp16 forced there, it is wrong" in fault.cause.summary
+    assert "A build with fp16 forced there is wrong" in fault.cause.summary
     assert "reproduce.py" in zipfile.ZipFile(bundle).namelist()
     assert epaudit.fix(SQUARES, fixed, targets="tensorrt:fp16", env=env).exit_code == 0
     # The CPU's fp16 stands for a build that takes fp16 everywhere.
