@@ -137,7 +137,9 @@ class Runner(Workspace):
         except RunFailed as error:
             return Run(target, workload, failure=replace(error.failure, stage="start"))
         ahead = self._ahead.pop(target.label, None) if repeats else None
-        with self.pool.lease(target, bool(repeats), outcome(ahead) if ahead else None) as worker:
+        # One that tunes is too slow to start for a figure of memory to be worth a new worker.
+        is_new = bool(repeats) and not target.traits.tunes
+        with self.pool.lease(target, is_new, outcome(ahead) if ahead else None) as worker:
             profiled = workload.samples if target.traits.tunes else ()
             run = self._open(worker, target, file, profiled, bool(repeats))
             # Without a profile, it builds in the calls.
@@ -183,6 +185,7 @@ class Runner(Workspace):
                 run = worker.made(replace(run, workload=replace(run.workload, calls=calls)))
                 times.append(run.seconds)
             runtime, host_memory = worker.usage()
+            host_memory = None if worker.is_spent else host_memory
             worker.is_spent = not worker.hello.get("resets_peak")
             if run.failure or not run.cost:
                 return replace(run, runtime=runtime, cost=None)

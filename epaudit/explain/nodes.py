@@ -28,7 +28,6 @@ from epaudit.judge.branches import along_branches
 from epaudit.judge.limits import NO_LIMITS
 from epaudit.judge.spread import flatten, is_continuous, measure
 from epaudit.model import graph
-from epaudit.model.cutting import Cutter
 from epaudit.model.halving import clamped
 from epaudit.model.splicing import Segment
 from epaudit.model.values import FP16_MAX
@@ -159,9 +158,7 @@ class _Survey:
             return
         names = list(sizes)
         if self.target.traits.compiles or not self._pass(cuts, names, sizes, fused=False):
-            names = floats_among(cuts, names)
-            if self.target.traits.tunes:
-                names = [name for name in names if not _is_fused_with_reader(cuts.cutter, name)]
+            names = floats_among(cuts, names, self.target)
             self._pass(cuts, names, sizes, fused=False)
         for taps in () if self.is_brief else self._between_fusions(cuts, names):
             if taps != names:
@@ -281,14 +278,6 @@ class _Survey:
     def _skip(self, nodes: Iterable[NodeProto], why: str) -> Literal[False]:
         self._why_not |= dict.fromkeys(graph.values_of(nodes), why)
         return False
-
-
-def _is_fused_with_reader(cutter: Cutter, name: str) -> bool:
-    """A convolution keeps its kernel, whose timings are known, if its activation stays with it."""
-    readers = {cutter.nodes[index].op_type for index in cutter.users[name]}
-    is_convolved = cutter.nodes[cutter.made_by[name]].op_type in ("Conv", "BatchNormalization")
-    is_alone = len(cutter.users[name]) == 1 and name not in cutter.outputs
-    return is_convolved and is_alone and readers <= {"Relu", "BatchNormalization"}
 
 
 def _batches(pieces: Iterable[Segment], sizes: Mapping[str, int]) -> Iterator[list[Segment]]:

@@ -131,8 +131,24 @@ def borders(cutter: Cutter, names: Sequence[str], length: int) -> Iterator[list[
         ]
 
 
-def floats_among(cuts: Cuts, names: Iterable[str]) -> list[str]:
-    """A provider that compiles will not hand out its arithmetic on shapes."""
-    dtypes, outputs = cuts.runner.dtypes(cuts.whole.model), cuts.cutter.outputs
-    varying = graph.input_dependents(cuts.cutter.model.graph, through_shapes=False)
-    return [n for n in names if n in outputs or (n in varying and is_float(dtypes.get(n, "")))]
+def floats_among(cuts: Cuts, names: Iterable[str], target: Target) -> list[str]:
+    """Those to tap. A provider that compiles will not hand out its arithmetic on shapes."""
+    cutter, dtypes = cuts.cutter, cuts.runner.dtypes(cuts.whole.model)
+    varying = graph.input_dependents(cutter.model.graph, through_shapes=False)
+
+    def is_free(name: str) -> bool:
+        is_tied = target.traits.tunes and _stays_with_reader(cutter, name)
+        return name in varying and is_float(dtypes.get(name, "")) and not is_tied
+
+    return [name for name in names if name in cutter.outputs or is_free(name)]
+
+
+def _stays_with_reader(cutter: Cutter, name: str) -> bool:
+    """At fp16, TensorRT 8.6 builds no graph that hands out a layer normalisation's input.
+
+    And a convolution keeps its kernel, whose timings are known, if its activation stays with it.
+    """
+    readers = [cutter.nodes[index].op_type for index in cutter.users[name]]
+    is_convolved = cutter.nodes[cutter.made_by[name]].op_type in ("Conv", "BatchNormalization")
+    is_activated = readers in (["Relu"], ["BatchNormalization"])
+    return "LayerNormalization" in readers or (is_convolved and is_activated)
