@@ -145,6 +145,7 @@ def _classified(test: NodeTest, case: Case, each: Check) -> Counted:
     if each.verdict.clean:
         return target.label, ["ran", "clean", *rejected], ""
     seen = seen if each.verdict is seen.verdict else each.findings[0].first
+    right &= seen.symptom != "shape"  # of a node, which broadcasting can hide in the outputs
     kind = "unstable" if seen.verdict is Verdict.UNSTABLE else "false" if right else "real"
     reason = next(output.reason for output in seen.outputs if output.verdict is seen.verdict)
     return target.label, ["ran", kind, *rejected], f"{test.name}: {reason}"

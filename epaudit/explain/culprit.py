@@ -126,7 +126,9 @@ class _Search:
     def _worst_piece(self, nodes: list[int]) -> list[int]:
         """Only a guess, so no rounded run is spent on it."""
         cutter, inside = self.cuts.cutter, set(nodes)
-        names = floats_among(self.cuts, (n for i in nodes for n in cutter.nodes[i].output), self.target)
+        names = floats_among(
+            self.cuts, (n for i in nodes for n in cutter.nodes[i].output), self.target
+        )
         names = [name for name in names if name not in self._too_large]
         for taps in borders(cutter, names, max(_FUSED, -(-len(names) // _PIECES))):
             pieces = Pieces.tapped(self.cuts, self.target, taps, set(cutter.needs(nodes)))

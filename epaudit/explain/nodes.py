@@ -29,6 +29,7 @@ from epaudit.judge.limits import NO_LIMITS
 from epaudit.judge.spread import flatten, is_continuous, measure
 from epaudit.model import graph
 from epaudit.model.halving import clamped
+from epaudit.model.operators import CONTRACTIONS
 from epaudit.model.splicing import Segment
 from epaudit.model.values import FP16_MAX
 from epaudit.records import NodeError, OutputResult, Verdict
@@ -177,14 +178,12 @@ class _Survey:
         ran, done, growth = True, 0, Growth()
         for batch in _batches(cuts.between(taps), sizes):
             progress.count("fused kernels" if fused else "nodes", done, len(taps))
-            done += len(batch)
+            done, own = done + len(batch), {each.value for each in batch}
             names = (name for each in batch for name in (*each.reads, each.value) if name in sizes)
-            try:
-                pieces = Pieces.tapped(cuts, self.target, list(dict.fromkeys(names)))
-            except RunFailed as error:
-                ran, why = False, f"the provider does not run with taps ({shorten(str(error), 90)})"
-                self._skip((cuts.cutter.nodes[i] for each in batch for i in each.nodes), why)
+            if not (pieces := self._tapped(cuts, batch, list(dict.fromkeys(names)))):
+                ran = False
                 continue
+            batch = [each for each in pieces.pairing.segments if each.value in own]
             wanted = [each for each in batch if not fused or each.nodes[1:]]
             results = pieces.judged(wanted, lambda _: self.rounding)
             wrong = {p for p in wanted if self._is_wrong(cuts, pieces, p, results.get(p))}
@@ -193,6 +192,22 @@ class _Survey:
             pieces.file.unlink()
         self.growth += [growth] if growth else []
         return ran
+
+    def _tapped(self, cuts: Cuts, batch: list[Segment], taps: list[str]) -> Pieces | None:
+        """TensorRT may refuse a graph with so many outputs, and build it with those that matter."""
+        cutter, choices = cuts.cutter, [taps]
+        if self.target.traits.tunes:
+            inner = {name for each in batch for name in each.reads} & {e.value for e in batch}
+            sums = (cutter.nodes[index] for each in batch for index in each.nodes)
+            kept = {n for node in sums if node.op_type in CONTRACTIONS for n in node.output}
+            choices.append([name for name in taps if name in kept or name not in inner])
+        for some in choices[: 1 + (choices[-1] != taps)]:
+            try:
+                return Pieces.tapped(cuts, self.target, some)
+            except RunFailed as error:
+                why = f"the provider does not run with taps ({shorten(str(error), 90)})"
+        self._skip((cutter.nodes[index] for each in batch for index in each.nodes), why)
+        return None
 
     def _is_wrong(
         self, cuts: Cuts, pieces: Pieces, piece: Segment, result: OutputResult | None
@@ -260,9 +275,8 @@ class _Survey:
                 growth.append(
                     (node, max([least, *(built_up.get(n, 0) for n in piece.reads)]), after)
                 )
-            if (result := results.get(piece)) and (
-                after or result.relative_error or piece in wrong
-            ):
+            result = results.get(piece) if piece.value in self.checked else None
+            if result and (after or result.relative_error or piece in wrong):
                 self.errors.append(
                     NodeError(
                         name=graph.label(node),

@@ -49,6 +49,10 @@ class Evidence:
         ):
             self._draw(call, settled if settles else margins.THRESHOLD)
 
+    def settle(self, call: Call) -> None:
+        """In place of `gather`, for an error that is finite: draw until its figure is settled."""
+        self._draw(call, margins.SETTLED)
+
     def _schedule(self) -> list[Step]:
         return list(margins.JUMPING_DRAWS if self.envelope.jumps else margins.SMOOTH_DRAWS)
 

@@ -39,8 +39,8 @@ BITS: dict[Rounding, Bits] = {
     "fp16 sums": Bits(11, 11, 11, total=8, underflows=True),
     "bf16": Bits(8, 8, 8),
     # An NVIDIA GPU has an instruction for tanh, which TensorRT uses. It is off by up to 1e-5.
-    "fp32 quick": Bits(20, 20, 24, tanh=2.0**-17),
-    "tf32 quick": Bits(11, 20, 24, tanh=2.0**-17),
+    "fp32 quick": Bits(20, 20, 24, tanh=2.0**-16),
+    "tf32 quick": Bits(11, 20, 24, tanh=2.0**-16),
 }
 
 # What a target that picks the quickest kernels may have done, at each precision.
@@ -53,12 +53,10 @@ QUICKER_KERNELS: dict[Rounding, tuple[Rounding, str]] = {
 # An output cannot be more exact than its own type.
 OUTPUT_BITS = {"float16": 11, "bfloat16": 8}
 
-# Sums in fp16 may excuse an error whose largest value is within this many times its mean, and of
-# whose square no less than this share is left once the best factor on the output is taken out.
-SCATTER_PEAK, SCATTER_SHARE = 10.0, 0.5
-# Or within this many times the relative error of the output's largest value, and this share of
-# the error's L2 norm.
-SCATTER_UNEVEN, SCATTER_MOST = 5.0, 0.25
+# Sums in fp16 may excuse an error whose largest value is within this many times its mean, or this
+# share of its norm; and of whose norm less than the last share is a common factor on the output.
+# That is under 0.25 in ResNet-50 and MiniLM, and over 0.95 once 1% is added.
+SCATTER_PEAK, SCATTER_MOST, IN_LINE = 10.0, 0.25, 0.7
 
 # Without an envelope, this many roundings at the target's precision stand in for it.
 FALLBACK_ROUNDINGS_FP32, FALLBACK_ROUNDINGS = 16, 4

@@ -128,33 +128,47 @@ class _Pair:
     def by_rounding(
         self, envelope: Envelope, call: Call, limits: Limits, quick: bool, settles: bool
     ) -> OutputResult:
-        def at(rounding: Rounding) -> OutputResult:
-            evidence = Evidence(self.name, self.expected, self.got, self.error, envelope, rounding)
-            evidence.gather(call, quick, settles)
-            return self.by_evidence(evidence)
-
-        result = at(self.rounding)
+        evidence = self._evidence(envelope, self.rounding)
+        evidence.gather(call, quick, settles)
+        result = self.by_evidence(evidence)
         if limits.any_kernels and result.verdict.fault and result.symptom == "values":
-            coarser, how = margins.QUICKER_KERNELS.get(self.rounding, (None, ""))
-            has_tanh = not envelope.operators.isdisjoint(operators.WITH_TANH)
-            may_be = self._is_scatter() if coarser == "fp16 sums" else has_tanh
-            if coarser and may_be and not (excused := at(coarser)).verdict.fault:
-                result = replace(excused, reason=f"{excused.reason}, if it {how}")
+            result = self._by_quicker_kernels(envelope, call) or result
         is_plain = isinstance(self.expected_value, np.ndarray) and self.error.continuous
         if quick or call.link or result.verdict.fault or not is_plain or result.excess is None:
             return result
         return self._by_exact_values(envelope, call) or result
 
+    def _evidence(self, envelope: Envelope, rounding: Rounding) -> Evidence:
+        return Evidence(self.name, self.expected, self.got, self.error, envelope, rounding)
+
+    def _by_quicker_kernels(self, envelope: Envelope, call: Call) -> OutputResult | None:
+        """Their envelope is wide enough to hide a fault, so the error must lie well within it."""
+        coarser, how = margins.QUICKER_KERNELS.get(self.rounding, (None, ""))
+        if not (coarser and self.error.continuous):
+            return None
+        has_tanh = not envelope.operators.isdisjoint(operators.WITH_TANH)
+        if not (self._is_scatter() if coarser == "fp16 sums" else has_tanh):
+            return None
+        (evidence := self._evidence(envelope, coarser)).settle(call)
+        result = self.by_evidence(evidence)
+        if result.verdict.fault or (result.excess or 0) > margins.SETTLED:
+            return None
+        return replace(result, reason=f"{result.reason}, if it {how}")
+
     def _is_scatter(self) -> bool:
-        """Whether its error is all over it and in no one direction, as that of narrow sums is."""
-        error = self.error
-        if not (error.continuous and error.relative and error.cosine):
+        """Whether its error is all over it and in no one direction, as that of narrow sums is.
+
+        Each value counts by its own size, or the few largest would decide it by chance.
+        """
+        is_finite = np.isfinite(self.expected.array)
+        right, got = (side.array[is_finite].astype(float) for side in (self.expected, self.got))
+        if not (level := np.abs(right).mean()):
             return False
-        even = margins.SCATTER_PEAK * error.l2 / math.sqrt(error.size)
-        # A sum's error follows its size, so the errors may be as uneven as the values are.
-        uneven = margins.SCATTER_UNEVEN * error.relative * float(np.abs(self.expected.array).max())
-        is_spread = error.peak <= max(even, min(uneven, margins.SCATTER_MOST * error.l2))
-        return is_spread and 2 * (1 - error.cosine) > margins.SCATTER_SHARE * error.relative**2
+        sizes = np.maximum(np.abs(right), level)
+        errors, values = (got - right) / sizes, right / sizes
+        norm, in_line = np.linalg.norm(errors), abs(errors @ values) / np.linalg.norm(values)
+        most = max(margins.SCATTER_PEAK / math.sqrt(errors.size), margins.SCATTER_MOST)
+        return bool(np.abs(errors).max() <= most * norm and in_line < margins.IN_LINE * norm)
 
     def _by_exact_values(self, envelope: Envelope, call: Call) -> OutputResult | None:
         expected, got = self.expected.array, self.got.array

@@ -187,10 +187,10 @@ class _Rewrite:
             if is_long:
                 error = build.op("Mul", self.sums.lost(node), self.gains[self.turn % _GAINS])
             else:
-                own_size = self.sums.partial(node) if is_narrow else own
-                error = self._error(
-                    own_size, self.total if is_narrow else build.scalar(_splitter(20))
-                )
+                # Off the grid, or one large total that happens to be round would never move.
+                size = self.sums.partial(node) if is_narrow else own
+                splitter = self.total if is_narrow else build.scalar(_splitter(20))
+                error = self._error(size, splitter, off_grid=is_narrow)
                 error = build.op("Mul", error, self._growth_of(node, terms))
             build.op("Add", own, error, output=result)
             last = build.nodes[-1]

@@ -178,3 +178,10 @@ def test_a_long_build_says_for_how_long(layers, standin, monkeypatch):
     steps, env = [], standin(builds_in=1.5)
     epaudit.compare(layers, targets="tensorrt:fp32", env=env, fresh=True, progress=steps.append)
     assert "  building an engine, for 1 s now" in steps
+
+
+def test_tensorrts_worker_is_kept_where_its_peak_memory_cannot_be_reset(layers, standin):
+    env = standin(keeps_peak=True)
+    audit = epaudit.compare(layers, targets="tensorrt", tf32=False, fp16=True, env=env, quick=True)
+    assert len({session["pid"] for session in env.sessions}) == 1
+    assert sorted(bool(result.cost.host_memory) for result in audit.results) == [False, True]

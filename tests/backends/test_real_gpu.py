@@ -74,17 +74,25 @@ def test_overflow_that_the_cpu_hides_is_named():
 
 @pytest.mark.tensorrt
 def test_tf32_is_named_for_a_convolution_on_tensorrt(gpu_env):
+    """With only a few channels, TensorRT finds a kernel without TF32 to be quicker."""
+    model = graphs.model(
+        """(float[1, 64, height, width] x) => (float[1, 64, ?, ?] y) {
+            c = Conv<pads=[1, 1, 1, 1]>(x, w) r = Relu(c)
+            y = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(r) }""",
+        w=graphs.normal(64, 64, 3, 3) / 24,
+    )
     sizes = {"height": [128, 256], "width": [128, 256]}
-    audit = epaudit.compare(CONVOLUTION, targets="tensorrt", env=gpu_env, dims=sizes, binding=True)
+    audit = epaudit.compare(model, targets="tensorrt", env=gpu_env, dims=sizes, binding=True)
     assert audit.exit_code == 0 and audit.results[-1].cause.kind == "tf32"
 
 
 @pytest.mark.tensorrt
 def test_a_graph_that_is_split_between_tensorrt_and_cuda_is_clean(gpu_env):
     model = graphs.model(
-        """(float[batch, 16] x) => (float[batch, 16] y) {
-            a = Tanh(x) b = Mul(a, x) s = SequenceConstruct(b) d = ConcatFromSequence<axis=0>(s)
-            e = Add(d, a) y = Sigmoid(e) }"""
+        """(float[batch, 16] x) => (float[batch, 16] y) <float[batch, 16] d> {
+            a = Tanh(x) b = Mul(a, x) d = Compress<axis=1>(b, all)
+            e = Add(d, a) y = Sigmoid(e) }""",
+        all=[True] * 16,
     )
     (result,) = epaudit.compare(model, targets="tensorrt:fp32", env=gpu_env).results
     assert result.verdict.clean and 0 < result.placement.share < 1

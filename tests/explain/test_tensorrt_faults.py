@@ -188,3 +188,22 @@ def test_only_the_warnings_on_the_cause_are_shown(kind, words):
     log = (graphs.DATA / "logs/tensorrt-8.6.0-warnings.txt").read_text()
     shown = ORT.warnings_on([Run(CPU, Workload(), log=log)], kind, ["conv"])
     assert [words in line and "\x1b" not in line for line in shown] == [True] * bool(words)
+
+
+def test_the_nodes_around_a_layer_normalisation_are_checked_at_fp16(standin):
+    model = graphs.model(
+        """(float[4, 16] x) => (float[4, 16] y) {
+            a = Tanh(x) b = Add(a, x) n = LayerNormalization(b, gain) y = Softsign(n) }""",
+        gain=normal(16),
+    )
+    env = standin(misreads=True, rounds=True)
+    (result,) = epaudit.compare(model, targets="tensorrt:fp16", env=env, fresh=True).results
+    assert (result.verdict, result.nodes_checked, result.builds) == ("noise", 1, 2)
+
+
+def test_where_so_many_outputs_are_refused_the_sums_of_products_are_still_checked(standin):
+    env = standin(rounds=True, most_outputs=3, fault="is wrong", op="first", factor=1.008)
+    model = graphs.layers()
+    audit = epaudit.compare(model, targets="tensorrt:fp16", env=env, explain=False, samples=1)
+    (result,) = audit.results
+    assert (result.nodes_checked, [n.name for n in result.node_errors if n.wrong]) == (1, ["a"])

@@ -145,18 +145,35 @@ def test_only_sums_that_may_be_long_are_made_twice(nodes, shape, opset, is_long)
     assert sums.may_be_long(model.graph.node[0]) is is_long
 
 
+def summed_in_fp16(x, w):
+    """As a tensor core does: eight terms at a time."""
+    total = np.zeros((len(x), w.shape[1]), "f2")
+    for start in range(0, len(w), 8):
+        total += (x[:, start:][:, :8].astype("f") @ w[start:][:8].astype("f")).astype("f2")
+    return total.astype("f")
+
+
+def verdict_at_fp16(x, w, got):
+    model = graphs.model("(float[?, ?] x) => (float[?, ?] y) { y = MatMul(x, w) }", w=w.astype("f"))
+    return results(model, x.astype("f"), {"y": got}, outputs_precision="fp16")[0].verdict
+
+
+@pytest.mark.parametrize(
+    ("column", "factor", "verdict"),
+    [(5, 1, "noise"), (5, 1.05, "diverged"), (..., 1.01, "diverged")],
+)
+def test_a_sum_in_fp16_errs_most_in_a_transformers_outliers(column, factor, verdict):
+    x, w = normal(64, 4096).astype("f2"), (normal(4096, 64) / 64).astype("f2")
+    x[0, 0], w[0, 0] = 60, 8
+    got = summed_in_fp16(x, w)
+    got[:, column] *= factor
+    assert verdict_at_fp16(x, w, got) == verdict
+
+
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "noise"), (1.02, "diverged")])
 def test_a_sum_in_fp16_that_cancels_errs_by_its_partial_sums(factor, verdict):
     """In one column the later terms take back the earlier ones."""
     x, w = np.abs(normal(64, 2048)).astype("f2"), (normal(2048, 32) / 32).astype("f2")
     x[:, 1024:] = x[:, :1024]
-    w[:, 0] = np.concatenate([abs(w[:1024, 0]), -abs(w[:1024, 0])]) / 8
-    total = np.zeros((64, 32), "f2")
-    for start in range(0, 2048, 8):
-        total += (x[:, start:][:, :8].astype("f") @ w[start:][:8].astype("f")).astype("f2")
-    text = "(float[64, 2048] x) => (float[64, 32] y) { y = MatMul(x, w) }"
-    got = {"y": factor * total.astype("f")}
-    found = results(
-        graphs.model(text, w=w.astype("f")), x.astype("f"), got, outputs_precision="fp16"
-    )
-    assert found[0].verdict == verdict
+    w[1024:, 0] = -w[:1024, 0]
+    assert verdict_at_fp16(x, w, factor * summed_in_fp16(x, w)) == verdict

@@ -162,6 +162,11 @@ class FakeSession(RealSession):
             os.abort()
         if self.fault == "cannot load":
             raise RuntimeError("no kernel for this operator")
+        if most := CONFIG.get("most_outputs"):
+            from onnx import load
+
+            if len(load(model, load_external_data=False).graph.output) > most:
+                raise RuntimeError("TensorRT EP failed to create engine from network")
         content, layers = model.read_bytes(), []
         if CONFIG.get("misreads") and self.posing == TENSORRT:
             from tensorrt8 import misread
@@ -286,6 +291,15 @@ def preload():
     if "libraries" in CONFIG and "loaded" in sys.modules:
         sys.modules["loaded"].libraries = lambda: CONFIG["libraries"]
 
+
+def without_clear_refs(path, text, write=Path.write_text):
+    if path.name == "clear_refs":
+        raise OSError("as on Windows, or under gVisor")
+    return write(path, text)
+
+
+if CONFIG.get("keeps_peak"):
+    Path.write_text = without_clear_refs
 
 # A plugin names itself as it was registered, as TensorRT RTX does.
 DEVICES, CHOSEN = [], []

@@ -37,6 +37,8 @@ def misread(path):
     for node in graph.node:
         nodes.append(node)
         op, kind = node.op_type, types.get(node.output[0])
+        if op == "LayerNormalization" and node.input[0] in outputs:
+            raise RuntimeError("TensorRT EP failed to create engine from network")
         if op == "ScatterND":
             del node.attribute[:]
         elif op == "ReduceMean":
