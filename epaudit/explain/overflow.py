@@ -3,7 +3,7 @@
 The CPU's always does that. TensorRT does where fp32 is quicker, which another build may not find.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
@@ -15,7 +15,7 @@ from epaudit.base import progress, replace
 from epaudit.base.subsets import minimise
 from epaudit.explain.faults import cured
 from epaudit.explain.finding import Finding
-from epaudit.explain.ranges import Stray, around, keeping, scalable_strays, strays_of
+from epaudit.explain.ranges import Stray, around, keeping, scalable_strays, strays_of, weights_of
 from epaudit.judge import Case, Judgement, check, judge
 from epaudit.judge.branches import along_branches
 from epaudit.model import graph
@@ -34,6 +34,8 @@ from epaudit.records import Experiment, Verdict
 
 _MOST = 4  # overflows that are named
 
+Shown = tuple[Stray, Judgement]  # and what the outputs are with that alone
+
 
 def hides_overflow(target: Target) -> bool:
     proto = target.network.proto
@@ -44,38 +46,37 @@ def hides_overflow(target: Target) -> bool:
 
 def hidden_overflows(runner: Runner, case: Case, target: Target) -> list[Finding]:
     """Each that changes the outputs of a clean target by itself. A mask's does not."""
-    target, found = target.on(case.tested).uncached, list[Finding]()
+    target = target.on(case.tested).uncached
     with suppress(RunFailed):
-        if not (
-            hides_overflow(target) and (real := _Real(runner, case, target)).shows(real.narrow)
-        ):
-            return []
-        strays, cure = real.strays(), replace(target, widened=True)
-        cutter = Cutter(along_branches(runner, replace(case, model=case.tested)).model.graph)
-        if real.is_converted:
-            nodes = (cutter.nodes[index] for index in around(cutter, list(strays.values())))
-            cure = keeping(target, map(graph.label, nodes))
-        if target.may_use_fp16 and (large := scalable_strays(runner, case, case.tested)):
-            cure = target.rewritten(scaled_down({stray.name: stray.peak for stray in large}))
-        left = list(strays)
-        while len(found) < _MOST and left and real.shows(left):
-            some = minimise(left, lambda names: bool(real.shows(names)))
-            start, chain = real.chain(some[0], strays)
-            left = [name for name in left if name not in chain]
-            stray, seen = strays[start], real.shows(some)
-            assert seen
-            how = f"{target.traits.name} hides that by computing in fp32"
-            how = "this build chose fp32 there, and another may not" if target.may_use_fp16 else how
-            summary = f"{stray}; {how}"
-            makers = (
-                [cutter.made_by[stray.name]]
-                if stray.name in cutter.made_by
-                else around(cutter, [stray])
-            )
-            one = Finding(case, seen, "overflow", reproducible=False)
-            one = replace(one, cure=Cure("range", summary, cure, specific=True, tensor=stray.name))
-            found.append(one.at((cutter.nodes[index] for index in makers), minimal=True))
-    return found
+        if hides_overflow(target) and (real := _Real(runner, case, target)).shows(real.narrow):
+            return _findings(real, case, [*real.clamped_weights(), *real.overflows()][:_MOST])
+    return []
+
+
+def _findings(real: "_Real", case: Case, shown: list[Shown]) -> list[Finding]:
+    runner, target = real.runner, real.target
+    cutter = Cutter(along_branches(runner, replace(case, model=case.tested)).model.graph)
+    strays, cure = (
+        [*(stray for stray, _ in shown), *real.strays.values()],
+        replace(target, widened=True),
+    )
+    if real.is_converted:
+        cure = keeping(target, (graph.label(cutter.nodes[i]) for i in around(cutter, strays)))
+    how = f"{target.traits.name} hides that by computing in fp32"
+    if target.may_use_fp16:
+        how = "this build chose fp32 there, and another may not"
+        peaks = {each.name: each.peak for each in scalable_strays(runner, case, case.tested)}
+        if not target.rewrites and all(stray.name in peaks for stray, _ in shown):
+            cure = target.rewritten(scaled_down(peaks))
+
+    def finding(stray: Stray, seen: Judgement) -> Finding:
+        maker = cutter.made_by.get(stray.name)
+        makers = around(cutter, [stray]) if maker is None else [maker]
+        own = Cure("range", f"{stray}; {how}", cure, specific=True, tensor=stray.name)
+        found = Finding(case, seen, "overflow", reproducible=False, cure=own)
+        return found.at((cutter.nodes[index] for index in makers), minimal=True)
+
+    return [finding(*each) for each in shown]
 
 
 def proven(runner: Runner, overflows: list[Finding]) -> list[Finding]:
@@ -117,14 +118,16 @@ def _forced(runner: Runner, found: Finding, values: Sequence[str]) -> Finding:
 class _Real:
     """The target's graph, run by the reference in float16's range. It may raise RunFailed."""
 
-    def __init__(self, runner: Runner, case: Case, target: Target) -> None:
+    def __init__(
+        self, runner: Runner, case: Case, target: Target, kept: Iterable[str] = ()
+    ) -> None:
         self.runner, self.case, self.target = runner, case.on(case.workload.samples), target
         self.is_converted = target.converts or target.precision == "fp16"
         as_run = replace(target, keep=target.keep or ()) if self.is_converted else target
         if target.may_use_fp16:  # its builder folds these statistics before it narrows any weight
             nodes = graph.all_nodes(case.tested.graph.graph)
             folded = (graph.label(node) for node in nodes if node.op_type == "BatchNormalization")
-            as_run = replace(target, keep=tuple(folded))
+            as_run = replace(target, keep=(*folded, *kept))
         self.network = case.tested.of(edited(runner, replace(as_run, shapes={})))
         self.wide = widened(self.network.graph, runner.store)
         dtypes = runner.dtypes(self.network)
@@ -149,6 +152,33 @@ class _Real:
         )
         return seen if seen.verdict.fault else None
 
+    def clamped_weights(self) -> list[Shown]:
+        """Where the model is converted, the target's own run has them. A build may not."""
+        if not (self.target.may_use_fp16 and self.shows([])):
+            return []
+        cutter = Cutter(self.case.tested.graph)
+        large = [each for each in weights_of(cutter.model) if each.peak > FP16_MAX]
+
+        def alone(weight: Stray) -> Judgement | None:
+            others = around(cutter, [each for each in large if each is not weight])
+            kept = (graph.label(cutter.nodes[index]) for index in others)
+            return _Real(self.runner, self.case, self.target, kept).shows([])
+
+        return [(weight, seen) for weight in large[: 2 * _MOST] if (seen := alone(weight))]
+
+    def overflows(self) -> list[Shown]:
+        """Of tensors, each by the one in which it starts."""
+        if plain := self.shows([]):  # the weights are to blame for that much
+            self.case = replace(self.case, answers=plain.run)
+        found, left = list[Shown](), list(self.strays)
+        while len(found) < _MOST and left and self.shows(left):
+            some = minimise(left, lambda names: bool(self.shows(names)))
+            start, chain = self.chain(some[0], self.strays)
+            left = [name for name in left if name not in chain]
+            found += [(self.strays[start], seen) for seen in [self.shows(some)] if seen]
+        return found
+
+    @cached_property
     def strays(self) -> dict[str, Stray]:
         """By their names here, each under that in the user's graph."""
         flat, narrow = self.flat, set(self.narrow)

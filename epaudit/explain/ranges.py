@@ -175,7 +175,7 @@ def _native(tests: Experiments) -> Cure | None:
     return Cure("precision", "it goes away with the model's 16-bit floats widened", wide)
 
 
-def _weights(model: ModelProto) -> list[Stray]:
+def weights_of(model: ModelProto) -> list[Stray]:
     return [
         Stray(tensor.name, "weight", max(map(_peak, pieces(tensor)), default=0.0))
         for scope in graph.all_graphs(model.graph)
@@ -191,7 +191,7 @@ def strays_of(runner: Runner, case: Case, model: ModelProto) -> list[Stray]:
     seen = [read_values(file) for file in run.outputs]
     made = (name for node in model.graph.node for name in node.output if name in seen[0])
     tensors = (Stray(n, "tensor", float(np.max([each[n] for each in seen]))) for n in made)
-    found = [*_weights(model), *tensors]
+    found = [*weights_of(model), *tensors]
     return [stray for stray in found if stray.peak > FP16_MAX or 0 < stray.peak < _FP16_NORMAL]
 
 

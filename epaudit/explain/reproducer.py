@@ -57,6 +57,7 @@ def build_reproducer(runner: Runner, found: Finding, anonymous: bool) -> Reprodu
         # Where another build may pick other kernels, this one's are part of the evidence.
         engines = shown.judgement.run.engines if found.kind == "tactic" else None
         script, written = _write(runner, shown, wrong.on(shown.case.tested), right, engines)
+        contents += ", with that build's engine and timings" * bool(engines)
         if found.provoked_by and not anonymous:
             whole = read_values(found.provoked_by.call.inputs)
             write_npz(script.with_name("trigger.npz"), [dict(_arrays(whole))])

@@ -41,6 +41,8 @@ _SHORT_PRODUCTS, _LONG_PRODUCTS = 256, 1 << 13
 _DRIFTING_PRODUCTS = 4096  # a vast one of one sign also drifts, by a rounding for so many terms
 # In fp16, a provider may work out Sigmoid as 1 - 1 / (1 + exp(-|x|)).
 _NARROW_APPROXIMATION = 2.0**-13
+# One that even sums in fp16 works out exp(x) - 1 so too. And Erf, from five terms that cancel.
+_ALL_NARROW, _ALL_NARROW_ERF = 2.0**-12, 2.0**-9
 # Adding this and taking it away again leaves a multiple of float16's smallest step.
 _SUBNORMAL = 0.75
 # Scaled by a factor in this range, an exact value no longer is. Equal values still stay equal.
@@ -268,7 +270,10 @@ class _Rewrite:
         last.output[position] = build.fresh()
         exact = build.cast(last.output[position], "float32")
         size = self.tanh if node.op_type in operators.WITH_TANH else self.approximation
-        step = build.op("Mul", self._gain(), size if dtype == "float32" else self.in_float16)
+        size = size if dtype == "float32" else self.in_float16
+        if self.bits.total < 24:
+            size = build.scalar(_ALL_NARROW_ERF if node.op_type == "Erf" else _ALL_NARROW)
+        step = build.op("Mul", self._gain(), size)
         if node.op_type in operators.OFFSET:
             size = build.op(
                 "Abs", build.clip(build.cast(node.input[0], "float32"), _LARGEST_OFFSET)

@@ -136,6 +136,14 @@ class TestEngineCaches:
         next(tmp_path.glob("cache/engines/*/*.engine")).write_bytes(b"cut short")
         assert self.audit(layers, env).exit_code == 0
 
+    def test_a_damaged_timing_cache_is_none_either(self, tmp_path, layers, standin, monkeypatch):
+        monkeypatch.setenv("EPAUDIT_CACHE_DIR", str(tmp_path / "cache"))
+        env = standin()
+        self.audit(layers, env)
+        next(tmp_path.glob("cache/engines/*/*.timing")).write_bytes(b"cut short")
+        (result,) = self.audit(layers, env).results
+        assert result.verdict.clean and result.cache.used
+
     def test_a_stale_cache_is_the_cause_and_is_left_alone(self, tmp_path, layers, standin):
         (cache := tmp_path / "engines").mkdir()
         stale = graphs.saved(cache, graphs.layers(seed=5), "model.engine").read_bytes()
@@ -185,3 +193,9 @@ def test_tensorrts_worker_is_kept_where_its_peak_memory_cannot_be_reset(layers, 
     audit = epaudit.compare(layers, targets="tensorrt", tf32=False, fp16=True, env=env, quick=True)
     assert len({session["pid"] for session in env.sessions}) == 1
     assert sorted(bool(result.cost.host_memory) for result in audit.results) == [False, True]
+
+
+def test_the_first_session_in_a_worker_has_tensorrts_plugins(layers, standin):
+    env, option = standin(), {"tensorrt.trt_extra_plugin_lib_paths": "ours.so"}
+    opened(layers, env, "tensorrt:fp32", options=option)
+    assert env.sessions[0]["providers"][0][1]["trt_extra_plugin_lib_paths"] == "ours.so"

@@ -207,3 +207,31 @@ def test_where_so_many_outputs_are_refused_the_sums_of_products_are_still_checke
     audit = epaudit.compare(model, targets="tensorrt:fp16", env=env, explain=False, samples=1)
     (result,) = audit.results
     assert (result.nodes_checked, [n.name for n in result.node_errors if n.wrong]) == (1, ["a"])
+
+
+def test_a_weight_that_underflows_hides_no_overflow(standin):
+    model = graphs.model(
+        """(float[8, 32] x) => (float[8, 32] y, float[8, 32] z) {
+            d = Mul(x, gain) sq = Mul(d, d) y = Sqrt(sq) t = Mul(x, tiny) u = Mul(t, gain)
+            z = Mul(u, gain) }""",
+        gain=np.float32(6e3),
+        tiny=np.float32(1e-9),
+    )
+    assert result_of(model, standin(), target="tensorrt:fp16", samples=1).cause.tensor == "sq"
+
+
+def test_a_weight_that_another_build_would_clamp_is_named_and_kept_in_fp32(standin, tmp_path):
+    model = graphs.model(
+        """(float[4, 8] x) => (float[4, 8] y) {
+            m = Add(x, least) s = Max(m, x) q = Div(s, large) t = Mul(q, gain) y = Tanh(t) }""",
+        least=np.float32(-1e9),
+        large=np.float32(2e5),
+        gain=np.float32(6e4),
+    )
+    env, fixed = standin(), tmp_path / "fixed.onnx"
+    inputs = {"x": 4 + normal(4, 8)}
+    (fault,) = result_of(model, env, inputs, "tensorrt:fp16").faults
+    assert (fault.cause.tensor, fault.culprit.nodes) == ("large", ("q_Div",))
+    assert "q_Div" in fault.remedy.keep
+    repair = epaudit.fix(model, fixed, inputs, targets="tensorrt:fp16", env=env)
+    assert repair.exit_code == 0 and "without the provider's fp16 option" in " ".join(repair.notes)

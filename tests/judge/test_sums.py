@@ -177,3 +177,16 @@ def test_a_sum_in_fp16_that_cancels_errs_by_its_partial_sums(factor, verdict):
     x[:, 1024:] = x[:, :1024]
     w[1024:, 0] = -w[:1024, 0]
     assert verdict_at_fp16(x, w, factor * summed_in_fp16(x, w)) == verdict
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "noise"), (0.03, "diverged")])
+def test_erf_that_is_worked_out_in_fp16_loses_its_small_values(offset, verdict):
+    """By formula 7.1.26 of Abramowitz and Stegun, as on WebGPU."""
+    x = (normal(64, 64) / 4).astype("f2")
+    t, terms = 1 / (1 + np.float16(0.3275911) * abs(x)), np.float16(0)
+    for factor in np.float16([1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592]):
+        terms = (terms + factor) * t
+    got = np.sign(x) * (1 - terms * np.exp(-x * x)) + offset
+    model = graphs.model("(float[64, 64] x) => (float[64, 64] y) { y = Erf(x) }")
+    found = results(model, x.astype("f"), {"y": got.astype("f")}, outputs_precision="fp16")
+    assert found[0].verdict == verdict

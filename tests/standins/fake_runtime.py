@@ -35,7 +35,7 @@ FACTORS = itertools.cycle(1 + n / 100 for n in range(1, 8))
 LIBRARY = []  # what stays in memory after a session
 KNOWN = {
     CUDA: r"device_id|use_tf32|cudnn_conv_\w+|prefer_nhwc|enable_cuda_graph",
-    TENSORRT: r"device_id|trt_\w+_(enable|fallback|path|shapes|level|exclude)",
+    TENSORRT: r"device_id|trt_\w+_(enable|fallback|path|paths|shapes|level|exclude)",
 }
 
 
@@ -175,7 +175,9 @@ class FakeSession(RealSession):
             sys.stderr.write(f"{warning}\n")
             self._model_path, self._model_bytes = None, content
         if timings := self.options.get("trt_timing_cache_path"):
-            Path(timings, "TensorrtExecutionProvider_cache_sm90.timing").touch()
+            (file := Path(timings, "TensorrtExecutionProvider_cache_sm90.timing")).touch()
+            if file.read_bytes():
+                raise RuntimeError(f"TensorRT EP could not create timing cache: {file}")
         if self.options.get("trt_engine_cache_enable") == "True":
             # As in TensorRT's provider, the key has the file's name and leaves its weights out.
             fp16 = "_fp16" * (self.options.get("trt_fp16_enable") == "True")

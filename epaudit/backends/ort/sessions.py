@@ -19,7 +19,7 @@ from epaudit.backends.ort.settings import (
     settings_of,
     shown_options,
 )
-from epaudit.backends.ort.tensorrt import cache_options
+from epaudit.backends.ort.tensorrt import cache_options, forget_timings
 from epaudit.backends.run import Call, Failure, Run, RunFailed, Workload
 from epaudit.backends.target import Target
 from epaudit.backends.worker import wire
@@ -31,6 +31,8 @@ from epaudit.model.signature import Slot
 from epaudit.records import Cost, Placement
 
 IGNORES = "this provider ignores options that it does not know, so -O may have had no effect"
+# The options of a process's first session, which lists TensorRT's plugins for all later ones.
+_FROM_THE_START = (".device_id", ".trt_extra_plugin_lib_paths")
 # Its shape is open, so that no engine is built for it.
 _PLACEHOLDER = make_model(
     [make_node("Relu", ["x"], "y")],
@@ -51,8 +53,8 @@ def start_provider(worker: Worker, target: Target) -> Run:
         if provider.libraries:
             worker.ask("preload", "start", libraries=provider.libraries)
         if provider.profiles:
-            device = {key: v for key, v in target.options.items() if key.endswith(".device_id")}
-            bare = settings_of(Target(target.backend, provider.name, options=device), installed)
+            first = {key: v for key, v in target.options.items() if key.endswith(_FROM_THE_START)}
+            bare = settings_of(Target(target.backend, provider.name, options=first), installed)
             model = worker.workspace.store.save(_PLACEHOLDER)
             worker.ask("hold", "start", model=model, settings=bare)
             run = replace(run, runtime=worker.usage()[0])
@@ -91,11 +93,8 @@ def open_session(worker: Worker, target: Target, file: Path, calls: Sequence[Cal
         # Partitions inside the model need profiles too, and their inputs cannot be known.
         if calls and "profile" in error.failure.message.lower() and worker.process.alive:
             return open_session(worker, target, file, ())
-        # A build that was stopped may have left half a file.
-        if "timing cache" in error.failure.message and "trt_timing_cache_path" in caches:
-            for timings in worker.workspace.timings(target).iterdir():
-                timings.unlink()
-            return open_session(worker, replace(target, retimes=True), file, calls)
+        if "timing cache" in error.failure.message and forget_timings(worker.workspace, target):
+            return open_session(worker, target, file, calls)
         return replace(run, failure=error.failure, log=worker.process.log())
     log, placement = worker.process.log(), Placement(share=1.0, nodes={})
     if counted:

@@ -14,7 +14,9 @@ from epaudit.backends.workspace import Workspace
 from epaudit.model.weights import weight_bytes
 
 _KEPT_ENGINE = 32 << 20  # bytes of weights
-_WARNING = re.compile(r"tensorrt_execution_provider\.h:\d+ log\] \[[^\]]*(?:WARNING|ERROR)\] (.+)")
+_WARNING = re.compile(
+    r"tensorrt_execution_provider\.h:\d+ \S*log\] \[[^\]]*(?:WARNING|ERROR)\] (.+)"
+)
 _SOURCE = re.compile(r"^(\S+\.(?:cpp|hpp|h):\d+:|-) ")
 _TOPICS = {
     "narrowed": "INT64|INT32",
@@ -45,6 +47,14 @@ def cache_options(workspace: Workspace, target: Target, installed: Installation)
         (engines := workspace.store.new_path(".engines")).mkdir()
         options |= {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(engines)}
     return options
+
+
+def forget_timings(workspace: Workspace, target: Target) -> bool:
+    """Whether there were any. A build that was stopped may have left half a file."""
+    files = list(workspace.timings(target).iterdir())
+    for file in files:
+        file.unlink()
+    return bool(files)
 
 
 def keep_the_build(workspace: Workspace, run: Run, folder: Path) -> dict[str, str]:
