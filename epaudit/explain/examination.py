@@ -9,9 +9,9 @@ from epaudit.base import progress, replace
 from epaudit.explain.elsewhere import cause_elsewhere
 from epaudit.explain.faults import explain, held_to
 from epaudit.explain.finding import Check, Finding, Gaps, IsNews
+from epaudit.explain.forcing import proven
 from epaudit.explain.mending import within_gaps
 from epaudit.explain.nodes import with_nodes
-from epaudit.explain.overflow import proven
 from epaudit.explain.search import searched
 from epaudit.judge import Case, Judgement, check
 from epaudit.judge.checks import envelope_of

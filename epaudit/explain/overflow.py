@@ -9,14 +9,13 @@ from functools import cached_property
 
 from onnx import ModelProto
 
-from epaudit.backends import Cure, OutOfTime, RunFailed, Runner, Target
+from epaudit.backends import Cure, RunFailed, Runner, Target
 from epaudit.backends.networks import edited
-from epaudit.base import progress, replace
+from epaudit.base import replace
 from epaudit.base.subsets import minimise
-from epaudit.explain.faults import cured
 from epaudit.explain.finding import Finding
 from epaudit.explain.ranges import Stray, around, keeping, scalable_strays, strays_of, weights_of
-from epaudit.judge import Case, Judgement, check, judge
+from epaudit.judge import Case, Judgement, judge
 from epaudit.judge.branches import along_branches
 from epaudit.model import graph
 from epaudit.model.builder import editable
@@ -28,9 +27,8 @@ from epaudit.model.halving import (
     overflowing,
     widened,
 )
-from epaudit.model.scaling import forced_to_fp16, scaled_down
+from epaudit.model.scaling import scaled_down
 from epaudit.model.values import FP16_MAX
-from epaudit.records import Experiment, Verdict
 
 _MOST = 4  # overflows that are named
 
@@ -56,10 +54,8 @@ def hidden_overflows(runner: Runner, case: Case, target: Target) -> list[Finding
 def _findings(real: "_Real", case: Case, shown: list[Shown]) -> list[Finding]:
     runner, target = real.runner, real.target
     cutter = Cutter(along_branches(runner, replace(case, model=case.tested)).model.graph)
-    strays, cure = (
-        [*(stray for stray, _ in shown), *real.strays.values()],
-        replace(target, widened=True),
-    )
+    strays = [*(stray for stray, _ in shown), *real.strays.values()]
+    cure = replace(target, widened=True)
     if real.is_converted:
         cure = keeping(target, (graph.label(cutter.nodes[i]) for i in around(cutter, strays)))
     how = f"{target.traits.name} hides that by computing in fp32"
@@ -77,42 +73,6 @@ def _findings(real: "_Real", case: Case, shown: list[Shown]) -> list[Finding]:
         return found.at((cutter.nodes[index] for index in makers), minimal=True)
 
     return [finding(*each) for each in shown]
-
-
-def proven(runner: Runner, overflows: list[Finding]) -> list[Finding]:
-    """Those of one target: shown by a build that has no choice, if it can, and with their remedy.
-
-    A clean run of the cure is not enough, where the provider hides what is left.
-    """
-    with suppress(OutOfTime, RunFailed):
-        if overflows and overflows[0].target.may_use_fp16:
-            values = [each.cure.tensor for each in overflows if each.cure and each.cure.tensor]
-            overflows = [_forced(runner, overflows[0], values), *overflows[1:]]
-        for first in overflows[:1]:
-            cure = first.cure and first.cure.target
-            if cure and not hidden_overflows(runner, first.case, cure):
-                remedy = cured(runner, first.case, cure)
-                overflows = [replace(each, remedy=remedy) for each in overflows]
-    return overflows
-
-
-def _forced(runner: Runner, found: Finding, values: Sequence[str]) -> Finding:
-    """Where that build shows it, so can a script."""
-    assert found.cure
-    progress.say("  forcing fp16 there")
-    forcing = forced_to_fp16(values, runner.store)
-    seen = check(runner, found.case, found.target.rewritten(forcing))
-    is_shown = seen.verdict is Verdict.DIVERGED
-    words = f"A build with {forcing.words} {'is wrong' if is_shown else 'did not show it'}"
-    return replace(
-        found,
-        cure=replace(found.cure, summary=f"{found.cure.summary}. {words}"),
-        experiments=(
-            Experiment(change=forcing.words, outcome="same" if is_shown else "inconclusive"),
-        ),
-        cut=Finding(found.case, seen) if is_shown else None,
-        reproducible=is_shown,
-    )
 
 
 class _Real:

@@ -59,7 +59,9 @@ def _as_sum(build: Builder, node: NodeProto, dtype: str) -> str:
     terms = build.op(before, *[x] * (1 + (before == "Mul"))) if before else x
     total = _reduced(build, "ReduceSum", terms, node)
     if node.op_type == "ReduceMean":
-        count = build.op("Div", build.op("Size", x), build.op("Size", total))
+        means = build.op("Size", total)
+        none = build.cast(build.op("Equal", means, build.constant(0, "int64")), "int64")
+        count = build.op("Div", build.op("Size", x), build.op("Add", means, none))
         return build.op("Div", total, build.cast(count, dtype))
     return build.op(after, total) if after else total
 

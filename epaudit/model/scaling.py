@@ -80,7 +80,8 @@ def forced_to_fp16(values: Collection[str], store: Store) -> Rewrite:
 
 def _can_scale(model: ModelProto, node: NodeProto) -> bool:
     known = node.op_type in {*_LINEAR, *_ADDITIVE, *_PRODUCTS, *_NORMALISING, "Shape", "Size"}
-    return known or bool(_power_of(model, node))
+    is_single = node.op_type == "Split" or not any(node.output[1:])  # no indices or statistics
+    return (known and is_single) or bool(_power_of(model, node))
 
 
 def _power_of(model: ModelProto, node: NodeProto) -> float | None:

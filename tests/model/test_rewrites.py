@@ -85,3 +85,8 @@ def test_a_value_that_must_be_handed_on_whole_is_not_scaled(last):
     model = model_of(f"a = MatMul(x, w) b = Mul(a, big) {last}", **WEIGHTS)
     peaks = {name: float(np.abs(value).max()) for name, value in values_of(tapped(model)).items()}
     assert scalable(Cutter(model), peaks) == {}
+
+
+def test_a_mean_of_no_rows_divides_by_nothing():
+    model = model_of("e = Slice(x, none, none) y = ReduceMean(e, axes)", 18, none=[0], axes=[-1])
+    assert values_of(edited(forms.equal("ReduceMean"), model))["y"].shape == (0, 4, 1)
