@@ -21,6 +21,7 @@ from epaudit.model import graph
 from epaudit.model.builder import editable
 from epaudit.model.cutting import Cutter
 from epaudit.model.halving import (
+    holds_narrow_floats,
     is_added_cast,
     narrowest_float,
     original_name,
@@ -64,6 +65,8 @@ def _findings(real: "_Real", case: Case, shown: list[Shown]) -> list[Finding]:
         peaks = {each.name: each.peak for each in scalable_strays(runner, case, case.tested)}
         if not target.rewrites and all(stray.name in peaks for stray, _ in shown):
             cure = target.rewritten(scaled_down(peaks))
+        elif holds_narrow_floats(case.tested.graph):
+            cure = replace(target, widened=True, precision="fp32")
 
     def finding(stray: Stray, seen: Judgement) -> Finding:
         maker = cutter.made_by.get(stray.name)
@@ -91,7 +94,7 @@ class _Real:
         self.network = case.tested.of(edited(runner, replace(as_run, shapes={})))
         self.wide = widened(self.network.graph, runner.store)
         dtypes = runner.dtypes(self.network)
-        self.names = dict(zip(*(_made(m) for m in (self.wide, self.network.graph)), strict=False))
+        self.names = dict(zip(_made(self.wide), _made(self.network.graph), strict=False))
         self.narrow = [name for name, own in self.names.items() if dtypes.get(own) == "float16"]
 
     @cached_property
@@ -166,7 +169,9 @@ class _Real:
 
     def _own(self, name: str) -> str:
         node = self.cutter.nodes[self.cutter.made_by[name]]
-        own = original_name(self.names[name])
+        if (own := self.names[name]) in graph.all_names(self.case.tested.graph.graph):
+            return own
+        own = original_name(own)
         return self.names.get(node.input[0], node.input[0]) if is_added_cast(own) else own
 
 

@@ -235,3 +235,17 @@ def test_a_weight_that_another_build_would_clamp_is_named_and_kept_in_fp32(stand
     assert "q_Div" in fault.remedy.keep
     repair = epaudit.fix(model, fixed, inputs, targets="tensorrt:fp16", env=env)
     assert repair.exit_code == 0 and "without the provider's fp16 option" in " ".join(repair.notes)
+
+
+@pytest.mark.parametrize(("last", "edit"), [("Sqrt", "rewrite"), ("Log", "precision")])
+def test_an_fp16_file_is_scaled_or_else_widened(standin, tmp_path, last, edit):
+    model = graphs.model(
+        f"(float[8] x) => (float[8] y) {{ d = Add(x, far) sq = Mul(d, d) y = {last}(sq) }}",
+        far=np.float32(300),
+    )
+    epaudit.convert_to_fp16(named(model), half := tmp_path / "half.onnx")
+    keywords = {"targets": "tensorrt:fp16", "env": standin(), "samples": 1}
+    assert epaudit.compare(half, **keywords).results[0].culprit.nodes == ("sq_Mul",)
+    repair = epaudit.fix(half, fixed := tmp_path / "fixed.onnx", **keywords)
+    assert [each.kind for each in repair.edits] == [edit]
+    assert epaudit.compare(fixed, targets="cpu", samples=1).exit_code == 0
