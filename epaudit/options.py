@@ -143,8 +143,14 @@ class Options:
         None, "--recorded-env ENV", "one with the recorded release (default: that is installed)",
         commands=("verify",), convert=os.fspath)
     against: Path | None = _target(
-        None, "--against ORIGINAL", "the model that MODEL is a converted copy of",
-        commands=(*_COMPARING, "verify", "fix"), convert=Path)
+        None, "--against ORIGINAL", "what MODEL was made from: an .onnx file, SOURCE.py[@ENV] or "
+        "a .pt2 file; in run, the folder that another program's --keep saved",
+        commands=(*_COMPARING, "verify", "fix", "run"), convert=Path)
+    source: Any = option(None, commands=())  # what `against` gave, if that is no ONNX model
+    engine: Sequence[str] = _target(
+        (), "--engine FILE[:PRECISION][@ENV]", "a TensorRT engine built from MODEL; repeatable",
+        commands=_COMPARING, parse=list,
+        convert=lambda given: tuple(map(os.fspath, _several(given))))
     custom_ops: tuple[Path, ...] = _target(
         (), "--custom-ops LIBRARY", "a library of custom operators", commands=_ON_FILES,
         parse=list, convert=lambda given: tuple(Path(item).absolute() for item in _several(given)))
@@ -235,6 +241,9 @@ class Options:
         None, "-o --output DIR", "save a baseline for each session", convert=Path)
     keep: Path | None = _capture(
         None, "--keep DIR", "save the captured inputs and outputs, as .npz", convert=Path)
+    model: tuple[Path, ...] = _capture(
+        (), "--model MODEL", "the ONNX file behind a TensorRT engine that it runs; repeatable",
+        parse=list, convert=lambda given: tuple(map(Path, _several(given))))
     max_calls: int = _capture(64, "--max-calls N", "kept of each session (default: 64)")
     max_megabytes: float = _capture(
         1000.0, "--max-megabytes N", "of all calls together (default: 1000)")

@@ -22,6 +22,7 @@ Symptom = Literal["values", "shape", "dtype", "nonfinite", "crash", "hang", "err
 Outcome = Literal["cured", "same", "inconclusive"]
 Side = Literal["target", "reference", "unknown"]
 Blame = Literal["provider", "option", "calling", "fallback", "unknown", "none", "unchecked"]
+Culpable = Literal["", "converter", "provider", "engine", "export"]
 Change = Literal["none", "rounding", "regression", "fixed", "known", "changed", "lost", "gained"]
 
 
@@ -313,6 +314,14 @@ class Remedy(Record, frozen=True, kw_only=True):
     rewrites: tuple[str, ...] = ()  # in words. `fix` makes them
 
 
+class SourceLine(Record, frozen=True, kw_only=True):
+    """A module of the model that a graph was exported from, and where its code is."""
+
+    module: str
+    file: str
+    line: int
+
+
 class Fault(Record, frozen=True, kw_only=True):
     """One thing that is wrong with a target. What could not be found out is None."""
 
@@ -324,7 +333,8 @@ class Fault(Record, frozen=True, kw_only=True):
     sample: int = 0
     nearby: str = ""  # an input like the trigger that is clean
     command: str = ""  # that shows it again, where epaudit's own inputs provoked it
-    blame: Literal["", "converter", "provider"] = ""  # with --against
+    blame: Culpable = ""  # with --against or --engine
+    source: SourceLine | None = None  # where the export first departs from it
     step: int | None = None  # of a generation: the first token that it touches, from 1
 
 
@@ -469,6 +479,8 @@ class TargetResult(Record, frozen=True, kw_only=True):
     generation: Generation | None = None
     known: Known | None = None
     builds: int | None = None  # the sessions or engines made for it, explanation included
+    blame: Culpable = ""  # this and `source` are those of its first fault
+    source: SourceLine | None = None
 
     @property
     def findings(self) -> tuple[Fault, ...]:
@@ -544,6 +556,16 @@ class Suspect(Record, frozen=True, kw_only=True):
     pictures: tuple[bytes, ...] = ()  # PNG files: as the model sees it, and unscrambled
 
 
+class InputDifference(Record, frozen=True, kw_only=True):
+    """How one input of a program differs from that of another program."""
+
+    input: str
+    kind: str
+    detail: str
+    effect: str = ""  # on the answer
+    pictures: tuple[bytes, ...] = ()  # PNG files: here, and there
+
+
 class Application(Record, frozen=True, kw_only=True):
     """How a program used one session."""
 
@@ -587,6 +609,7 @@ class Audit(Record, frozen=True, kw_only=True):
     name: str = ""  # that tells it from the others of a folder or a suite
     machine: str = ""  # the kind that it ran on, in a cluster
     unusable: dict[str, str] = {}  # in the first of a list: why others of it have no audit
+    inputs_differ: tuple[InputDifference, ...] | None = None  # with `run --against`
 
 
 class Audits(Record, frozen=True, kw_only=True):

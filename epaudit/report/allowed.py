@@ -9,8 +9,9 @@ from epaudit.records import Record
 _ALLOWED: dict[type[Record], str] = {
     records.Audit: """schema created model reference fingerprint inputs samples results exit_code
         conclusion notes warnings distances upgrade reference_runtime reference_varies coverage
-        application original""",
+        application original inputs_differ""",
     records.Application: "blame process asked ran calls kept ways threads status",
+    records.InputDifference: "input kind detail",
     records.ModelInfo: "name sha256 size nodes opset",
     records.InputInfo: "name dtype shape origin changed",
     records.Fingerprint: """schema epaudit platform os architecture cpu container gpus driver
@@ -21,7 +22,7 @@ _ALLOWED: dict[type[Record], str] = {
     records.TargetResult: """target verdict reason outputs provider precision required symptom
         sample fix options variables runtime placement cost repeatable cache samples cause culprit
         history session binding concurrency faults nodes_checked node_errors answers metrics
-        original_cost generation known builds""",
+        original_cost generation known builds blame""",
     records.Known: "state",
     records.Generation: "tokens compared agreement kl largest_kl first_difference curves",
     records.Flip: "prompt step margin near_tie",

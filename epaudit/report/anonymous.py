@@ -46,6 +46,8 @@ _CAUSE_WORDS = {
     "fusion": "a fusion of these nodes: it goes away when they are kept apart",
     "converter": "the copy computes something else than its original",
     "export": "the cached path differs from running the whole sequence again",
+    "engine": "the engine is wrong, and a fresh build of the model is right",
+    "source": "the exported graph computes something else than the model it came from",
     "quantisation": "quantisation loses this much",
     "rebound": "a CUDA graph goes on using buffers that were bound anew",
     "overlap": "an output overlaps another buffer",
@@ -75,6 +77,8 @@ def _renamed(audit: Audit) -> Audit:
         model=replace(audit.model, name="model.onnx"),
         original=audit.original and replace(audit.original, name="original.onnx"),
         inputs=tuple(inputs),
+        inputs_differ=audit.inputs_differ
+        and tuple(replace(each, input="withheld", detail="") for each in audit.inputs_differ),
         results=tuple(map(_result, audit.results)),
         fingerprint=replace(audit.fingerprint, variables=impersonal(audit.fingerprint.variables)),
         coverage=audit.coverage

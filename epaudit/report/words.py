@@ -212,7 +212,11 @@ def application_lines(audit: Audit) -> list[Line]:
     calls = f"{used.calls:,} through {', '.join(used.ways)}" if used.ways else f"{used.calls:,}"
     calls += f", up to {used.threads} at once" * (used.threads > 1)
     kept = f"; {used.kept} kept" * (used.kept < used.calls)
-    return [Line("session", f"{asked}; {ran}"), Line("calls", calls + kept)]
+    lines = [Line("session", f"{asked}; {ran}"), Line("calls", calls + kept)]
+    for each in audit.inputs_differ or ():
+        lines.append(Line("differs", f"{each.input}: {each.detail or each.kind}"))
+        lines += [Line("differs", each.effect)] * bool(each.effect)
+    return lines
 
 
 def culprit_text(culprit: Culprit) -> str:
@@ -336,6 +340,8 @@ def _fault_lines(fault: Fault) -> Iterator[Line]:
         yield Line("again", fault.command, code=True)
     if fault.blame:
         yield Line("blame", f"the {fault.blame}")
+    if where := fault.source:
+        yield Line("source", f"{where.module}, at {where.file}:{where.line}")
     if cause := fault.cause:
         tried = some_of([experiment.change for experiment in cause.experiments], 8)
         yield Line(

@@ -102,6 +102,10 @@ def _faults(faults: list[TargetResult], clean: list[TargetResult]) -> list[str]:
             words = "differed from the original, and it is the copy that is wrong"
         elif result.cause and result.cause.kind == "export":
             words = "ran an export that is wrong on any provider"
+        elif result.cause and result.cause.kind == "source":
+            words = "differed from the model that was exported, and it is the export that is wrong"
+        elif result.cause and result.cause.kind == "engine":
+            words = "gave wrong results, though a fresh build of the model is right"
         elif result.cause and result.cause.kind == "reference":
             words = "differed from the reference, and it is the reference that is wrong"
         elif result.cause and result.cause.kind == "shared":
