@@ -18,7 +18,7 @@ def proven(runner: Runner, overflows: list[Finding]) -> list[Finding]:
     with suppress(OutOfTime, RunFailed):
         if overflows and overflows[0].target.may_use_fp16:
             values = [each.cure.tensor for each in overflows if each.cure and each.cure.tensor]
-            overflows = [_forced(runner, overflows[0], values), *overflows[1:]]
+            overflows[:1] = [_forced(runner, overflows[0], values) if values else overflows[0]]
         for first in overflows[:1]:
             cure = first.cure and first.cure.target
             if cure and not hidden_overflows(runner, first.case, cure):

@@ -3,11 +3,12 @@
 The CPU's always does that. TensorRT does where fp32 is quicker, which another build may not find.
 """
 
+import math
 from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from epaudit.backends import Cure, RunFailed, Runner, Target
 from epaudit.backends.networks import edited
@@ -16,7 +17,7 @@ from epaudit.base.subsets import minimise
 from epaudit.explain.finding import Finding
 from epaudit.explain.ranges import Stray, around, keeping, scalable_strays, strays_of, weights_of
 from epaudit.judge import Case, Judgement, judge
-from epaudit.judge.branches import along_branches
+from epaudit.judge.branches import along_branches, by_branches
 from epaudit.model import graph
 from epaudit.model.builder import editable
 from epaudit.model.cutting import Cutter
@@ -46,19 +47,48 @@ def hides_overflow(target: Target) -> bool:
 def hidden_overflows(runner: Runner, case: Case, target: Target) -> list[Finding]:
     """Each that changes the outputs of a clean target by itself. A mask's does not."""
     target = target.on(case.tested).uncached
+    found: list[Finding] = []
     with suppress(RunFailed):
-        if hides_overflow(target) and (real := _Real(runner, case, target)).shows(real.narrow):
-            return _findings(real, case, [*real.clamped_weights(), *real.overflows()][:_MOST])
-    return []
+        if not hides_overflow(target):
+            return []
+        if not (seen := (real := _Real(runner, case, target)).shows(real.narrow)):
+            return []
+        if not real.shows([]):  # so it is a fault, even if no value can be named
+            unnamed = Cure("range", "a tensor passes 65504, where fp16 ends")
+            found = [Finding(case, seen, "overflow", reproducible=False, cure=unnamed)]
+        named: list[Finding] = []
+        for part in by_branches(runner, replace(case, model=case.tested)):
+            own = _Real(runner, some := case.on(part.workload.calls), target)
+            named += _findings(own, some, [*own.clamped_weights(), *own.overflows()][:_MOST])
+        found = _cured_together(case, target, named)[:_MOST] or found
+    return found
+
+
+def _cured_together(case: Case, target: Target, found: Sequence[Finding]) -> list[Finding]:
+    """Each once, with one cure for the overflows of every branch."""
+    cures = [(each, each.cure) for each in found if each.cure]
+    cured = target
+    for _, cure in cures:
+        cured = cured.changed_as(target, cure.target or target)
+    named = {c.tensor: replace(f, case=case, cure=replace(c, target=cured)) for f, c in cures}
+    return list(named.values())
 
 
 def _findings(real: "_Real", case: Case, shown: list[Shown]) -> list[Finding]:
     runner, target = real.runner, real.target
     cutter = Cutter(along_branches(runner, replace(case, model=case.tested)).model.graph)
     strays = [*(stray for stray, _ in shown), *real.strays.values()]
+
+    def touching(stray: Stray) -> list[NodeProto]:
+        """The node that makes it, if any, comes first."""
+        if stray.peak < math.inf:
+            return [cutter.nodes[index] for index in around(cutter, [stray])]
+        nodes = graph.all_nodes(cutter.model.graph)
+        return [node for node in nodes if stray.name in (*node.output, *node.input)]
+
     cure = replace(target, widened=True)
     if real.is_converted:
-        cure = keeping(target, (graph.label(cutter.nodes[i]) for i in around(cutter, strays)))
+        cure = keeping(target, (graph.label(node) for s in strays for node in touching(s)))
     how = f"{target.traits.name} hides that by computing in fp32"
     if target.may_use_fp16:
         how = "this build chose fp32 there, and another may not"
@@ -69,11 +99,12 @@ def _findings(real: "_Real", case: Case, shown: list[Shown]) -> list[Finding]:
             cure = replace(target, widened=True, precision="fp32")
 
     def finding(stray: Stray, seen: Judgement) -> Finding:
-        maker = cutter.made_by.get(stray.name)
-        makers = around(cutter, [stray]) if maker is None else [maker]
+        nodes = touching(stray)
         own = Cure("range", f"{stray}; {how}", cure, specific=True, tensor=stray.name)
         found = Finding(case, seen, "overflow", reproducible=False, cure=own)
-        return found.at((cutter.nodes[index] for index in makers), minimal=True)
+        return found.at(
+            [node for node in nodes if stray.name in node.output] or nodes, minimal=True
+        )
 
     return [finding(*each) for each in shown]
 
@@ -139,6 +170,18 @@ class _Real:
             start, chain = self.chain(some[0], self.strays)
             left = [name for name in left if name not in chain]
             found += [(self.strays[start], seen) for seen in [self.shows(some)] if seen]
+        return found or self._in_loops()
+
+    def _in_loops(self) -> list[Shown]:
+        """Their values cannot be read, so only the outputs show which of them overflow."""
+        bodies = (body for node in self.cutter.nodes for body in graph.subgraphs(node))
+        inner = graph.values_of(node for body in bodies for node in graph.all_nodes(body))
+        left, found = [name for name in self.narrow if name in inner], list[Shown]()
+        while len(found) < _MOST and left and self.shows(left):
+            some = minimise(left, lambda names: bool(self.shows(names)))
+            left = [name for name in left if name not in some]
+            stray = Stray(original_name(self.names[some[0]]), "tensor", math.inf)
+            found += [(stray, seen) for seen in [self.shows(some)] if seen]
         return found
 
     @cached_property

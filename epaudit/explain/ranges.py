@@ -1,6 +1,7 @@
 """Names the weight or tensor that float16 cannot hold, and shows that keeping it wide is a cure."""
 
 import itertools
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 
@@ -37,6 +38,8 @@ class Stray(Struct, frozen=True):
     peak: float
 
     def __str__(self) -> str:
+        if self.peak == math.inf:  # inside a loop, where it cannot be read
+            return f"the {self.noun} {self.name!r} passes 65504, where fp16 ends"
         if self.peak > FP16_MAX:
             return f"the {self.noun} {self.name!r} reaches {self.peak:.3g}, and fp16 ends at 65504"
         return f"the {self.noun} {self.name!r} stays below {self.peak:.3g}, where fp16 underflows"

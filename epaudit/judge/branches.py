@@ -30,6 +30,14 @@ def along_branches(runner: Runner, case: Case) -> Case:
     )
 
 
+def by_branches(runner: Runner, case: Case) -> list[Case]:
+    """A case for each group of its samples that take the same branches."""
+    ways = defaultdict(list)
+    for call in (calls := case.workload.samples):
+        ways[frozenset(branches_taken(runner, case.model, [call]))].append(call)
+    return [case] if len(calls) < 2 or len(ways) < 2 else [case.on(s) for s in ways.values()]
+
+
 def branches_taken(runner: Runner, network: Network, calls: Sequence[Call]) -> set[Branch]:
     """Those that any of the calls takes, apart from any inside a loop."""
     found: set[Branch] = set()

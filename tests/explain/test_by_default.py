@@ -158,3 +158,35 @@ def test_given_inputs_that_look_wrong_get_a_warning():
     audit = epaudit.compare(model, {"x": pixels}, targets="cpu")
     assert (audit.exit_code, "the weights suggest 0..1" in audit.warnings[0]) == (0, True)
     assert not epaudit.compare(model, {"x": pixels / 255}, targets="cpu").warnings
+
+
+def norm_of(x, y, n=""):
+    return f"""d{n} = Mul({x}, gains) sq{n} = Pow(d{n}, two) v{n} = ReduceMean<axes=[-1]>(sq{n})
+        sd{n} = Sqrt(v{n}) {y} = Div(d{n}, sd{n})"""
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        (
+            f"""y = If(c) <then_branch = t () => (float[8, 32] a) {{ {norm_of("x", "a")} }},
+                else_branch = e () => (float[8, 32] b) {{ {norm_of("x", "b", 2)} }}>""",
+            {"sq", "sq2"},
+        ),
+        (
+            f"""y = Loop(n, c, x) <body = b (int64 i, bool on, float[8, 32] s)
+                => (bool still, float[8, 32] a) {{ still = Identity(on) {norm_of("s", "a")} }}>""",
+            {"sq"},
+        ),
+    ],
+)
+def test_an_overflow_inside_both_branches_or_a_loop_is_named(body, named):
+    model = graphs.model(
+        f"(float[8, 32] x, bool c) => (float[8, 32] y) {{ {body} }}",
+        gains=np.float32([400, *[1] * 31]),
+        two=np.float32(2),
+        n=np.int64(2),
+    )
+    [result] = (audit := epaudit.compare(model, targets="cpu:fp16")).results
+    assert audit.exit_code == 1 and named <= {fault.cause.tensor for fault in result.faults}
+    assert named <= set(result.faults[0].remedy.keep)
