@@ -5,7 +5,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -17,6 +17,10 @@ from msgspec import Struct
 from epaudit.base import replace
 from epaudit.records import Gpu
 
+Variables = tuple[tuple[str, str | None], ...]  # None removes one
+
+_NUMBERING = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+
 
 class Graphics(Struct, frozen=True):
     gpus: tuple[Gpu, ...] = ()
@@ -24,9 +28,15 @@ class Graphics(Struct, frozen=True):
     driver_cuda: str | None = None  # the newest that it supports, not one that is installed
     unavailable: dict[str, str] = {}
 
-    def capability(self, device: str = "0") -> int | None:
-        """As 86 for 8.6, for the GPU with this CUDA `device_id`."""
-        gpu = next((gpu for gpu in self.gpus if str(gpu.cuda_device) == device), None)
+    def capability(self, device: str = "0", variables: Variables = ()) -> int | None:
+        """As 86 for 8.6, for the GPU with this CUDA `device_id`.
+
+        `variables` are those in which a process differs from this one, and may number them anew.
+        """
+        gpus = self.gpus
+        if renumbering := tuple(each for each in variables if each[0] in _NUMBERING):
+            gpus = tuple(itertools.starmap(_from_cuda, enumerate(_devices_under(renumbering))))
+        gpu = next((gpu for gpu in gpus if str(gpu.cuda_device) == device), None)
         known = gpu and gpu.compute_capability
         return int(known.replace(".", "")) if known else None
 
@@ -118,11 +128,19 @@ def _from_cuda(number: int, device: CudaDevice) -> Gpu:
     )
 
 
-def cuda_devices() -> list[CudaDevice]:
+@cache
+def _devices_under(variables: Variables) -> list[CudaDevice]:
+    changed = {**os.environ, **dict(variables)}
+    return cuda_devices({name: value for name, value in changed.items() if value is not None})
+
+
+def cuda_devices(variables: Mapping[str, str] | None = None) -> list[CudaDevice]:
     """In CUDA's order, which is not NVML's, and without those that a variable hides."""
     command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("cuda_devices.py"))]
     with suppress(subprocess.TimeoutExpired, ValueError):
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=60, env=variables
+        )
         return [CudaDevice(*device) for device in json.loads(done.stdout)]
     return []
 

@@ -6,6 +6,7 @@ from epaudit.backends import Failure, logs
 from epaudit.backends.machine import relevant_variables
 from epaudit.backends.ort.sessions import IGNORES
 from epaudit.backends.planning import name_of_provider
+from epaudit.backends.worker.capture.hooks import DOES_NOT_WAIT
 from epaudit.base import replace
 from epaudit.judge.suspects import flaws_in
 from epaudit.programs.calling import KINDS
@@ -62,7 +63,8 @@ def with_blame(
         application=Application(
             blame=blame,
             process=opening.process,
-            asked=tuple(name_of_provider(name) for name, _ in opening.asked),
+            asked=tuple(name_of_provider(name) for name, _ in opening.asked)
+            or (opening.policy,) * bool(opening.policy),
             ran=tuple(map(name_of_provider, opening.ran)),
             calls=session.total,
             kept=len(session.calls),
@@ -113,5 +115,7 @@ def _left_out(session: CapturedSession) -> Iterator[str]:
         yield f"{left:,} of {session.total:,} calls"
     if session.unseen_shapes:
         yield f"the shapes of {session.unseen_shapes:,} of those (raise --max-calls)"
+    if any(call.options.get(DOES_NOT_WAIT) == "1" for call in session.calls):
+        yield "whether the program waits for the device"
     if session.over_bytes:
         yield f"{session.over_bytes:,} for lack of room (raise --max-megabytes)"

@@ -1,5 +1,6 @@
 """Reads the folder that `worker/capture` has written."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -21,6 +22,7 @@ class CapturedCall(msgspec.Struct, frozen=True, eq=False):
     outputs: dict[str, Place | None] | None = None
     changed: tuple[str, ...] = ()  # inputs that were others after the call than before
     fresh: tuple[str, ...] = ()  # inputs that were bound since the call before
+    refilled: tuple[str, ...] = ()  # those of them that held other values then
     binding: int | None = None
     ended: bool = False
     error: str | None = None
@@ -33,21 +35,40 @@ class CapturedModel(msgspec.Struct, frozen=True):
     weights: str | None  # a values file of those that the application handed over itself
 
 
+class Device(msgspec.Struct, frozen=True):
+    """A piece of hardware, as one provider offers it."""
+
+    provider: str
+    kind: str  # CPU, GPU or NPU
+    options: dict[str, str] = {}
+    metadata: dict[str, str] = {}
+
+
 class Opening(msgspec.Struct, frozen=True):
     model: CapturedModel
     asked: list[tuple[str, dict[str, str]]]
     session: dict[str, str]
     custom_ops: list[str]
-    python: str
+    version: str  # of the runtime
+    python: str  # empty for a program in another language
     directory: str
     variables: dict[str, str]
     paths: list[str]
     process: int
+    package: str = ""  # that the runtime was installed as
+    policy: str = ""  # by which the runtime was to pick the device
+    devices: tuple[Device, ...] = ()  # all that there were, if a policy or the program picked one
+    chosen: tuple[int, ...] = ()  # the places among those of the ones that the program picked
     ran: tuple[str, ...] = ()  # none if it did not open
     use_tf32: str | None = None  # as CUDA really has it
     error: str | None = None
     adopted: bool = False  # it was open before the capture began
     uncaptured: str = ""  # a method whose calls were not seen
+
+    @property
+    def preferred(self) -> str:
+        """The kind of device that its policy names, if it names one."""
+        return self.policy.removeprefix("PREFER_") * self.policy.startswith("PREFER_")
 
 
 class CapturedSession(Struct, frozen=True):
@@ -70,6 +91,10 @@ class CapturedSession(Struct, frozen=True):
         """The values file of a call's inputs."""
         return self.folder / f"{call.number}.in"
 
+    def as_bound(self, call: CapturedCall) -> Path:
+        """That of what its refilled inputs held when they were bound."""
+        return self.folder / f"{call.number}.bound"
+
     def outputs(self, call: CapturedCall) -> Path:
         """That of what the application got."""
         return self.folder / f"{call.number}.out"
@@ -78,6 +103,13 @@ class CapturedSession(Struct, frozen=True):
 def read_sessions(folder: Path) -> list[CapturedSession]:
     """In the order in which they were opened."""
     return [_session(file.parent) for file in sorted(folder.glob("session-*/session.json"))]
+
+
+def close_sessions(folder: Path) -> None:
+    """Move them, so that a process that is still running changes no call while it is read."""
+    for session in list(folder.glob("session-*")):
+        with suppress(OSError):
+            session.rename(f"{session}-closed")
 
 
 def noted(folder: Path, name: str) -> list[str]:

@@ -35,6 +35,16 @@ def fallbacks(runner: Runner, opening: Opening, replay: Target, taken: Set[str])
         yield Check(
             wanted, Judgement(Run(wanted, Workload()).skipped(reason, fix)), is_given=is_taken
         )
+    kinds = {each.kind for each in opening.devices if each.provider in opening.ran}
+    if first and (kind := opening.preferred) not in ("", "CPU", *kinds):
+        wanted = replace(replay.uncached, label=kind.lower(), required=True)
+        reason = (
+            f"the application asked for it by the policy {opening.policy}, and ran on "
+            f"{provider_named(first).key}: no provider that was registered has such a device"
+        )
+        fix = f"install the provider of the {kind}, and call register_execution_provider_library()"
+        skipped = Run(wanted, Workload()).skipped(reason, fix)
+        yield Check(wanted, Judgement(skipped), is_given=True)
 
 
 def _why(

@@ -1,85 +1,67 @@
-"""Turns how an application opened a session into the model, environment and options of an audit."""
+"""Turns how an application opened a session into the options of an audit."""
 
-import os
 import re
 import shutil
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from onnx import ModelProto, numpy_helper
-
-from epaudit.backends import Runner, Target, allowed, read_values
+from epaudit.backends import Runner, Target, allowed
 from epaudit.backends.ort.backend import ORT
 from epaudit.backends.ort.probe import probe, real_precision
 from epaudit.backends.ort.providers import CPU, provider_named
-from epaudit.backends.ort.settings import is_on
+from epaudit.backends.ort.settings import DEVICE, is_on
 from epaudit.backends.target import TF32, Environment
-from epaudit.backends.worker.capture.models import stamp_of
-from epaudit.backends.worker.capture.opening import VARIABLES
-from epaudit.base import EpauditError, replace
-from epaudit.judge.spread import flatten
-from epaudit.model import graph
-from epaudit.model.load import Model, load_model
+from epaudit.base import replace
+from epaudit.model.load import Model
 from epaudit.model.signature import slot_of
 from epaudit.options import Options
 from epaudit.programs.captured import CapturedSession, Opening
 from epaudit.records import Precision
 
 _MOST_THREADS = 8
-_OF_THE_PRECISION = re.compile(r"use_tf32|trt_(fp|bf)16_enable")
+_OF_THE_PRECISION = re.compile(r"use_tf32|(trt|migraphx)_(fp|bf)16_enable")
 _OF_THE_CALLER = ("gpu_graph_id", "disable_synchronize_execution_providers")
 _OF_ADOPTED = re.compile(r"device_(id|type)|cuda_graph|trt_(fp|bf)16_enable")
+_KIND_FOR = {"MAX_PERFORMANCE": "GPU", "MAX_EFFICIENCY": "NPU", "MIN_OVERALL_POWER": "NPU"}
 _CACHED = (".engine", ".profile", ".blob")
 
 
-def model_of(session: CapturedSession, runner: Runner) -> Model:
-    """The user's own file while that is unchanged, and otherwise the copy."""
-    model = session.opening.model
-    stamps = ((Path(file), stamp) for file, stamp in model.stamps.items())
-    is_same = model.path and all(file.exists() and stamp_of(file) == was for file, was in stamps)
-    path = Path(model.path if model.path and is_same else model.copy)
-    if not path.exists():
-        raise EpauditError(
-            f"{model.path} changed after it was opened, and was too large to copy; leave it in "
-            "place until the program ends"
-        )
-    if model.weights:
-        proto, given = ModelProto.FromString(path.read_bytes()), read_values(Path(model.weights))
-        for tensor in (each for each in graph.all_tensors(proto) if each.name in given):
-            tensor.CopyFrom(numpy_helper.from_array(flatten(given[tensor.name]).array, tensor.name))
-        shutil.copytree(Path(model.copy).parent, folder := runner.store.new_path(""))
-        (path := folder / path.name).write_bytes(proto.SerializeToString())
-    return load_model(path)
-
-
-def _environment(opening: Opening) -> Environment:
-    """With the variables in which the application's process differed from this one."""
-    ours = (name for name in os.environ if VARIABLES.fullmatch(name))
-    theirs: dict[str, str | None] = {**dict.fromkeys(ours), **opening.variables}
-    if opening.paths:
-        search = [*opening.paths, os.environ.get("PYTHONPATH", "")]
-        theirs["PYTHONPATH"] = os.pathsep.join(filter(None, search))
-    differing = {name: value for name, value in theirs.items() if os.environ.get(name) != value}
-    differing.pop("ORT_DISABLE_TELEMETRY", None)
-    label = opening.python if differing or opening.python != sys.executable else ""
-    return Environment(label, Path(opening.python), variables=tuple(differing.items()))
-
-
 def options_given(opening: Opening, provider: str) -> dict[str, str]:
-    """Those of one provider, with TensorRT's variables where it reads them in their place."""
-    given = dict(opening.asked).get(provider, {})
+    """Those of one provider, with what its device and its variables add or replace."""
+    given, key = dict(opening.asked).get(provider, {}), provider_named(provider).key
     if opening.adopted:  # they are all its defaults, and not in a form that it takes
-        given = {key: value for key, value in given.items() if _OF_ADOPTED.search(key)}
-        return {k: str(is_on(v)) if k.startswith("trt_") else v for k, v in given.items()}
-    if provider_named(provider).key != "tensorrt" or given:
-        return given
-    variables = (item for item in opening.variables.items() if item[0].startswith("ORT_TENSORRT_"))
-    found = {name.replace("ORT_TENSORRT", "trt").lower(): value for name, value in variables}
-    found = {k.replace("trt_cache_path", "trt_engine_cache_path"): v for k, v in found.items()}
+        given = {name: value for name, value in given.items() if _OF_ADOPTED.search(name)}
+        given = {k: str(is_on(v)) if k.startswith("trt_") else v for k, v in given.items()}
+    elif key == "tensorrt" and not given:
+        given = _from_variables(opening, "ORT_TENSORRT_", "trt_")
+        given = {k.replace("trt_cache_path", "trt_engine_cache_path"): v for k, v in given.items()}
+    if key == "migraphx":
+        switches = _from_variables(opening, "ORT_MIGRAPHX_", "migraphx_").items()
+        given = given | {name: value for name, value in switches if name.endswith("_enable")}
+    if key == "coreml" and given.get("MLComputeUnits") == "CPUOnly":
+        given = {"ModelFormat": "NeuralNetwork"} | given  # or the replay would choose the other
+    return _of_the_device(opening, provider) | given
+
+
+def _from_variables(opening: Opening, prefix: str, as_option: str) -> dict[str, str]:
+    variables = (item for item in opening.variables.items() if item[0].startswith(prefix))
+    found = {name.replace(prefix, as_option).lower(): value for name, value in variables}
     return {
         k: str(is_on(v)) if k.endswith(("_enable", "_fallback")) else v for k, v in found.items()
     }
+
+
+def _of_the_device(opening: Opening, provider: str) -> dict[str, str]:
+    """The options that choose the hardware which the program, or its policy, picked."""
+    own = {n: each for n, each in enumerate(opening.devices) if each.provider == provider}
+    kind = opening.preferred or _KIND_FOR.get(opening.policy)
+    picked = opening.chosen or [n for n, each in own.items() if each.kind == kind]
+    if (number := next((n for n in picked if n in own), None)) is None:
+        return {}
+    options = dict(own[number].options)
+    if name := own[number].metadata.get("ov_device"):
+        return options | {"device_type": name}
+    return options | ({DEVICE: str(place)} if (place := list(own).index(number)) else {})
 
 
 def replayed_options(opening: Opening, provider: str) -> dict[str, str]:
@@ -88,9 +70,15 @@ def replayed_options(opening: Opening, provider: str) -> dict[str, str]:
     return {f"{key}.{n}": text for n, text in given.items() if not _OF_THE_PRECISION.search(n)}
 
 
-def replay_of(session: CapturedSession, model: Model, runner: Runner, options: Options) -> Options:
+def replay_of(
+    runner: Runner,
+    session: CapturedSession,
+    model: Model,
+    environment: Environment,
+    options: Options,
+) -> Options:
     """The options of an audit whose one target is set up, and called, as the application's was."""
-    opening, environment = session.opening, _environment(session.opening)
+    opening = session.opening
     runner.environments[environment.label] = environment
     provider = provider_named(next(iter(opening.ran or dict(opening.asked)), CPU.name))
     chain = [provider.name, *(n for n in opening.ran if provider_named(n).key == provider.behind)]
@@ -124,7 +112,10 @@ def _precision(opening: Opening, plain: Target, runner: Runner) -> Precision:
         wanted = given.get("use_tf32", "1") if opening.use_tf32 is None else opening.use_tf32
         return "fp32" if is_off or (provider.key == "cuda" and not is_on(wanted)) else "tf32"
     if provider.key == "coreml":
-        return "fp32" if given.get("ModelFormat") == "MLProgram" else "fp16"
+        is_wide = (
+            given.get("ModelFormat") == "MLProgram" or given.get("MLComputeUnits") == "CPUOnly"
+        )
+        return "fp32" if is_wide else "fp16"
     if provider.hinted and not (tiny := probe(runner, replace(plain, as_given=True))).failure:
         return real_precision(tiny)
     return provider.precisions[0]

@@ -11,9 +11,13 @@ from epaudit.backends.worker.capture.imports import Capture, with_capture
 from epaudit.base import EpauditError, progress, replace
 from epaudit.base.privacy import redact
 from epaudit.base.text import BY_URGENCY, tally
+from epaudit.model.load import load_model
 from epaudit.options import Options
-from epaudit.programs.captured import CapturedSession, noted, read_sessions
+from epaudit.programs.captured import CapturedSession, close_sessions, noted, read_sessions
 from epaudit.programs.child import run_program, status_text
+from epaudit.programs.doubts import gaps_in, why_nothing
+from epaudit.programs.models import Unchecked
+from epaudit.programs.survivors import survivors
 from epaudit.records import Audit, ProgramAudit
 from epaudit.workflows.delivery import delivered, redacted
 from epaudit.workflows.kept import PRIVATE, copy_model, free_stem, keep_calls, prepare_folder
@@ -30,6 +34,8 @@ class Program:
         for spec in (*options.targets, options.reference or "cpu"):
             target_named(parse_target(spec).provider, {})
         self.folders = [folder for folder in (options.output, options.keep) if folder]
+        for path in options.model:
+            load_model(path).editable_graph()
         for folder in self.folders:
             prepare_folder(folder)
         (folder := runner.store.new_path(".capture")).mkdir()
@@ -37,9 +43,13 @@ class Program:
         self.setting = f"{options.max_calls},{int(options.max_megabytes * 1e6)},{folder}"
         self.status: int | None = None
         self.stopped = False
+        self.left: list[str] = []  # the processes that have outlived it
 
     def run(self, command: Sequence[str]) -> None:
         self.status, self.stopped = run_program(command, with_capture(os.environ, self.setting))
+        self.left = survivors(self.folder)
+        if self.left:
+            close_sessions(self.folder)
 
     @contextmanager
     def here(self) -> Iterator[None]:
@@ -58,20 +68,25 @@ class Program:
     def audit(self) -> ProgramAudit:
         """A session that cannot be audited does not stop the rest."""
         sessions, audits, errors = read_sessions(self.folder), list[Audit](), dict[str, str]()
+        gaps = list(gaps_in(self.folder, sessions, self.left))
         for number, session in enumerate(sessions, 1):
             progress.say(f"session {number} of {len(sessions)}: {session.name}")
             try:
                 audits.append(self._audited(session, is_first=not any(a.bundle for a in audits)))
+            except Unchecked as why:
+                gaps.append(f"Session {number} was not checked: {redact(str(why))}.")
             except EpauditError as error:
                 name, reason = f"session {number} ({session.name})", redact(str(error))
                 anonymous = f"session {number}", "it is unusable; the reason is withheld"
                 errors.update([anonymous if self.options.anonymize else (name, reason)])
+        if gaps and self.options.anonymize:
+            gaps = ["Not all of the program was checked; the reason is withheld."]
         codes = Counter([*(audit.exit_code for audit in audits), *[2] * len(errors)])
-        doubts = list(self._doubts(sessions))
+        doubts = list(self._doubts(sessions, gaps))
         code = next((code for code in BY_URGENCY if codes[code]), 0) or 3 * bool(doubts)
-        counts = [f"{tally(codes, 'session')}."] * bool(sessions)
+        counts = [f"{tally(codes, 'session')}."] * bool(codes)
         return ProgramAudit(
-            audits=tuple(audits),
+            audits=tuple(_in_doubt(audit, gaps) for audit in audits),
             errors=errors,
             status=self.status,
             exit_code=code,
@@ -108,35 +123,23 @@ class Program:
         words = words.replace("No fault:", "Inconclusive.")
         return replace(audit, exit_code=audit.exit_code or 3, conclusion=words)
 
-    def _doubts(self, sessions: Sequence[CapturedSession]) -> Iterator[str]:
+    def _doubts(self, sessions: Sequence[CapturedSession], gaps: list[str]) -> Iterator[str]:
         """What keeps the whole from being a pass."""
         if has_failed := self.status and not self.stopped:
             yield f"The program {status_text(self.status or 0)}."
-        if problems := noted(self.folder, "problems"):
-            yield f"The capture missed something: {redact(problems[0])}."
-        if others := len(noted(self.folder, "others")):
-            yield f"{others:,} further sessions were not captured."
-        if sessions and not any(session.total for session in sessions):
-            yield "No session was called."
-        if not sessions:
-            why = self._why_none(bool(has_failed))
+        yield from gaps
+        if not (sessions or gaps):
+            why = why_nothing(self.folder, bool(has_failed))
             yield f"No session was opened, so nothing was checked: {why}."
-
-    def _why_none(self, has_failed: bool) -> str:
-        if not noted(self.folder, "python"):
-            return (
-                "no Python took up the capture. That is so for other languages, for python -I, -E "
-                "and -S, for frozen programs, in a container, and where PYTHONPATH is set anew"
-            )
-        if has_failed:
-            return "it failed before that"
-        if not noted(self.folder, "onnxruntime"):
-            return (
-                "it never imported onnxruntime. onnxruntime-genai and TensorRT's own API run "
-                "models without it"
-            )
-        return "it imported onnxruntime, and ended before it loaded a model"
 
     def _left_out(self) -> Iterator[str]:
         if twins := len(noted(self.folder, "twins")):
             yield f"{twins:,} more of the same models and settings were left out."
+
+
+def _in_doubt(audit: Audit, gaps: Sequence[str]) -> Audit:
+    """Saved reports hold the audits alone, and must not read as a pass where the whole is none."""
+    if audit.exit_code or not gaps:
+        return audit
+    words = audit.conclusion.replace("No fault:", "Inconclusive.")
+    return replace(audit, exit_code=3, conclusion=" ".join([words, *gaps]))

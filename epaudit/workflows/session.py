@@ -11,14 +11,19 @@ from epaudit.explain.finding import Check
 from epaudit.judge import Case, Judgement, judge
 from epaudit.judge.samples import stored_case
 from epaudit.judge.suspects import suspects_of
+from epaudit.model.load import Model
 from epaudit.model.randomness import random_nodes
+from epaudit.model.signature import input_slots
 from epaudit.options import Options
 from epaudit.programs.blame import with_blame
 from epaudit.programs.calling import cause_of_calling
 from epaudit.programs.captured import CapturedCall, CapturedSession
 from epaudit.programs.child import is_crash, status_text
 from epaudit.programs.fallbacks import fallbacks
-from epaudit.programs.replay import model_of, replay_of
+from epaudit.programs.models import model_behind, model_of
+from epaudit.programs.refills import refill_warnings, seen_inputs
+from epaudit.programs.replay import replay_of
+from epaudit.programs.runtimes import environment_of
 from epaudit.records import APPLICATION, Audit, Verdict
 from epaudit.workflows.audit import Audited, audit
 from epaudit.workflows.subject import Subject, completed, plan_subject, sampled
@@ -29,9 +34,11 @@ def audit_session(
     runner: Runner, session: CapturedSession, status: int | None, given: Options
 ) -> tuple[Audited, Audit, Options]:
     """Also gives the options that a baseline of it needs. `status` is the program's."""
-    model = model_of(session, runner)
-    options = replay_of(session, model, runner, given)
+    model = _with_a_reference(model_of(runner, session.opening.model), given)
+    environment, warnings = environment_of(runner, session.opening)
+    options = replay_of(runner, session, model, environment, given)
     subject = plan_subject(runner, model, None, options)
+    subject = replace(subject, warnings=(*subject.warnings, *warnings))
     added = _added(runner, subject, options, given)
     case, usable, refused = _case(runner, subject, session, options)
     audited = audit(runner, case, [*subject.targets, *added], options)
@@ -45,6 +52,15 @@ def audit_session(
     settings = {key: v for each in audited.checks for key, v in each.target.options.items()}
     found = with_blame(found, session, suspects, twin.target.label, refused)
     return audited, found, replace(options, options=settings)
+
+
+def _with_a_reference(model: Model, options: Options) -> Model:
+    """Only its own provider can run a compiled graph, so the model behind that stands in."""
+    if not (model.proto and any(node.op_type == "EPContext" for node in model.proto.graph.node)):
+        return model
+    inputs, outputs = input_slots(model.proto), model.proto.graph.output
+    names = {each.name for each in inputs}, {each.name for each in outputs}
+    return model_behind(f"{model.path.name} was compiled for one provider", *names, options.model)
 
 
 def _added(runner: Runner, subject: Subject, replay: Options, given: Options) -> list[Target]:
@@ -70,7 +86,7 @@ def _case(
     progress.say("running the reference")
     usable, refused, answers = list[CapturedCall](), dict[int, Failure](), dict[Call, Path]()
     for call in (each for each in session.calls if not each.adapted):
-        one = Call((session.inputs(call),), len(usable))
+        one = Call((seen_inputs(runner, subject.model, session, call),), len(usable))
         run = runner.run(subject.model.reference, Workload((one,)))
         if run.failure and run.failure.stage != "run":
             break
@@ -88,6 +104,7 @@ def _case(
         stored_case(subject.model, run, options),
         inputs=manifest_inputs(session.inputs(usable[0]), "from the application"),
         labels=tuple(f"call {call.number}" for call in usable),
+        warnings=tuple(refill_warnings(session, usable, [call.inputs[0] for call in answers])),
     )
     return completed(subject, case), usable, refused
 

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import textwrap
 import time
 import venv
 from pathlib import Path
@@ -23,31 +22,6 @@ from epaudit.backends.worker.capture.choosing import Chooser
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 FAULTS = graphs.DATA / "faults"
-HEAD = """
-import os, sys, numpy as np, onnxruntime as ort
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-x = lambda seed, rows=2: np.random.default_rng(seed).standard_normal((rows, 16), np.float32)
-"""
-
-
-@pytest.fixture
-def app(tmp_path, layers, monkeypatch):
-    """Writes app.py beside model.onnx, and gives the command."""
-    monkeypatch.chdir(tmp_path)
-
-    def write(text, env=None):
-        (tmp_path / "app.py").write_text(HEAD + textwrap.dedent(text), encoding="utf-8")
-        return [str(env.python if env else sys.executable), "app.py"]
-
-    return write
-
-
-def only(command, **keywords):
-    found = epaudit.run(command, **keywords)
-    assert not found.errors
-    (audit,) = found.audits
-    assert audit.exit_code == found.exit_code
-    return audit
 
 
 def test_every_way_of_calling_is_seen_and_the_program_is_untouched(cli, app, tmp_path):
@@ -109,7 +83,7 @@ def test_children_are_followed_and_their_baselines_verify(cli, app, tmp_path):
         epaudit.run(command, output="kept")
 
 
-def test_a_fault_of_the_provider_is_explained(app):
+def test_a_fault_of_the_provider_is_explained(only, app):
     folder = FAULTS / "layernorm-reversed-sub"
     audit = only(
         app(f"""
@@ -122,7 +96,7 @@ def test_a_fault_of_the_provider_is_explained(app):
     assert (own.cause.kind, "disabled_optimizers" in own.cause.fix) == ("optimizer", True)
 
 
-def test_an_option_of_the_application_is_named(app, tmp_path):
+def test_an_option_of_the_application_is_named(only, app, tmp_path):
     text = """(float[n, 16] x) => (float[n, 16] y) {
         a = Div(x, root) b = Erf(a) c = Add(b, one) d = Mul(x, c) y = Mul(d, half) }"""
     constants = {"root": np.float32(2**0.5), "one": np.float32(1), "half": np.float32(0.5)}
@@ -162,7 +136,7 @@ CALLING = {
 
 
 @pytest.mark.parametrize("kind", CALLING)
-def test_a_wrong_way_of_calling_is_told_from_the_provider(app, standin, kind):
+def test_a_wrong_way_of_calling_is_told_from_the_provider(only, app, standin, kind):
     audit = only(app(CALLING[kind], standin()))
     own, replay = audit.results
     assert (own.verdict, replay.verdict.clean, own.cause.kind) == ("diverged", True, kind)
@@ -170,7 +144,7 @@ def test_a_wrong_way_of_calling_is_told_from_the_provider(app, standin, kind):
     assert (audit.exit_code, audit.application.blame) == (1, "calling")
 
 
-def test_an_output_that_overlaps_an_input_is_named(app, tmp_path):
+def test_an_output_that_overlaps_an_input_is_named(only, app, tmp_path):
     model = graphs.model("(float[16, 16] x) => (float[16, 16] y) { y = Transpose(x) }")
     graphs.saved(tmp_path, model)
     audit = only(
@@ -185,7 +159,7 @@ def test_an_output_that_overlaps_an_input_is_named(app, tmp_path):
     assert audit.results[0].cause.kind == "overlap"
 
 
-def test_a_stale_engine_cache_is_named(app, tmp_path, standin):
+def test_a_stale_engine_cache_is_named(only, app, tmp_path, standin):
     (tmp_path / "engines").mkdir()
     graphs.saved(tmp_path / "engines", graphs.layers(seed=5), "model.engine")
     text = """
@@ -205,14 +179,14 @@ def test_a_stale_engine_cache_is_named(app, tmp_path, standin):
         ("[CPU, CUDA]", {}, "listed before it"),
     ],
 )
-def test_a_provider_that_did_not_run_is_no_pass(app, standin, providers, config, words):
+def test_a_provider_that_did_not_run_is_no_pass(only, app, standin, providers, config, words):
     text = f"ort.InferenceSession('model.onnx', providers={providers}).run(None, {{'x': x(0)}})"
     audit = only(app(text, standin(**config)))
     assert (audit.exit_code, audit.application.blame) == (3, "fallback")
     assert words in audit.results[-1].reason
 
 
-def test_further_targets_get_the_applications_calls(app, standin):
+def test_further_targets_get_the_applications_calls(only, app, standin):
     env = standin(fault="is wrong", op="Softsign")
     text = "ort.InferenceSession('model.onnx', providers=[CPU]).run(None, {'x': x(0)})"
     audit = only(app(text, env), targets=["cuda:fp32"], explain=False)
@@ -278,14 +252,14 @@ def test_a_server_that_is_stopped_is_audited_and_hears_it_once(app, tmp_path, nu
     assert not list(scratch.glob("epaudit-*"))
 
 
-def test_a_failing_program_is_never_exit_0(app):
+def test_a_failing_program_is_never_exit_0(only, app):
     audit = only(app("ort.InferenceSession('model.onnx').run(None, {'x': x(0)}); os._exit(7)"))
     assert (audit.exit_code, audit.application.status) == (3, 7)
     assert audit.results[0].verdict.clean and "status 7" in audit.conclusion
 
 
 @posix
-def test_a_crash_inside_a_call_is_replayed(app, standin):
+def test_a_crash_inside_a_call_is_replayed(only, app, standin):
     text = "ort.InferenceSession('model.onnx', providers=[CUDA]).run(None, {'x': x(0)})"
     audit = only(app(text, standin(fault="segfaults", op="Softsign")), explain=False)
     assert [r.symptom for r in audit.results] == ["crash", "crash"]
@@ -312,7 +286,7 @@ def test_a_broken_capture_leaves_the_program_alone_and_is_no_pass(app):
     assert (found.status, found.exit_code, "missed something" in found.conclusion) == (0, 3, True)
 
 
-def test_the_capture_is_bounded_and_says_what_it_left_out(app):
+def test_the_capture_is_bounded_and_says_what_it_left_out(only, app):
     command = app("""
         s = ort.InferenceSession("model.onnx")
         for n in range(1, 501):

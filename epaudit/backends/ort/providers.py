@@ -268,6 +268,8 @@ _KNOWN = (
         options=_migraphx,
         variables=_migraphx_variables,
     ),
+    # It converts the float32 layers of CNNs and transformers, and has no option against that.
+    Provider("vitisai", "VitisAIExecutionProvider", compiles=True, precisions=("bf16",)),
     Provider("xnnpack", "XnnpackExecutionProvider"),
 )
 _ALIASES = {"trt": "tensorrt", "directml": "dml", "ov": "openvino"}

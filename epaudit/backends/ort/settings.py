@@ -23,6 +23,7 @@ from epaudit.records import Precision
 # Keys of a target's `session`. The last two are no attributes of SessionOptions.
 LEVEL, THREADS = "graph_optimization_level", "intra_op_num_threads"
 DISABLED, DIMENSIONS = "disabled_optimizers", "free_dimension_overrides"
+DEVICE = "ep_device"  # an option of ours: which of a plugin's devices, from 0
 FROM_THE_MODEL = "ORT_LOAD_CONFIG_FROM_MODEL"  # with it, a model's own settings replace ours
 UNOPTIMISED, ONE_THREAD = {LEVEL: "ORT_DISABLE_ALL"}, {THREADS: "1"}
 
@@ -92,6 +93,7 @@ def settings_of(
     """As the worker and the reproducer take them. Shape profiles cover the `calls`."""
     provider, cache = provider_named(target.provider), target.cache
     options = controlled_options(target, installed) | _profiles(target, calls) | own_options(target)
+    place = options.pop(DEVICE, "0")
     chain = [(provider.name, options)]
     if behind := known_provider(provider.behind):
         precision: Precision = "tf32" if target.precision == "tf32" else "fp32"
@@ -102,18 +104,21 @@ def settings_of(
     # ONNX Runtime refuses a session that both lists the CPU and forbids it.
     if provider is not CPU and target.session.get("session.disable_cpu_ep_fallback") != "1":
         chain.append((CPU.name, {}))
+    is_captured = provider.key == "webgpu" and target.traits.replays
     binding = {
-        "device": "cuda" if provider.nvidia else "cpu",
+        "device": "cuda" if provider.nvidia else "webgpu" if is_captured else "cpu",
         "device_id": int(number) if (number := options.get("device_id", "")).isdecimal() else 0,
         "replays": target.traits.replays,
     }
-    wanted = ((UNOPTIMISED, target.unoptimised), (_LEAN, target.lean), (ONE_THREAD, target.serial))
+    wanted = [(UNOPTIMISED, target.unoptimised), (_LEAN, target.lean), (ONE_THREAD, target.serial)]
+    wanted.append(({"enable_mem_pattern": "0"}, is_captured))
     ours = {key: value for some, is_wanted in wanted if is_wanted for key, value in some.items()}
     return {
         "directory": str(cache.parent) if cache and _cache_path(target) != str(cache) else "",
         "providers": chain,
         "plugin": plugin_module(provider, installed),
         "device": openvino_device(options) if provider.key == "openvino" else "",
+        "device_number": place,
         "session": {**provider.session, **ours, **target.session},
         "custom_ops": [str(library) for library in target.custom_ops],
         "keeps": not target.is_reference,

@@ -23,6 +23,11 @@ _LOAD_ADVICE = (
         r"[Oo]pset \d+ is under development|official released onnx opset",
         f"Its opset, {{opset}}, is too new; {_NEWER}",
     ),
+    (
+        r"EPContext",
+        "It holds a graph that was compiled for one provider; give the model that it was "
+        "compiled from",
+    ),
     (r"TRT\b.* is not a registered", "It is a TensorRT plugin; give --reference tensorrt"),
     (
         r"not a registered function|No Op registered",

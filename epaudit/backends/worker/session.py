@@ -37,7 +37,7 @@ class _Strict(ort.InferenceSession):  # type: ignore[misc]
 
 
 class Session:
-    """`settings` has providers, plugin, device, session, custom_ops, binding and keeps."""
+    """`settings` has providers, its plugin and device, session, custom_ops, binding and keeps."""
 
     def __init__(self, model: str, settings: dict[str, Any]) -> None:
         self.model, self.settings = model, settings
@@ -90,7 +90,7 @@ class Session:
             options.register_custom_ops_library(library)
         self.provider, chosen = settings["providers"][0]
         if settings["plugin"]:
-            self.provider = _add_plugin(options, settings["plugin"], chosen, settings["device"])
+            self.provider = _add_plugin(options, chosen, settings)
         self._bindings: dict[int, tuple[object, Any, Values]] = {}
         self.session: Any = None  # so that an earlier one is freed first
         started = time.perf_counter()
@@ -122,13 +122,26 @@ class Session:
             del binding, buffers
             self._open()  # a captured graph is for one set of buffers
         binding = self.session.io_binding()
-        buffers = {n: ort.OrtValue.ortvalue_from_numpy(a.copy(), *place) for n, a in feed.items()}
+        buffers = {name: self._placed(array, *place) for name, array in feed.items()}
         for name, buffer in buffers.items():
             binding.bind_ortvalue_input(name, buffer)
-        for name in self.names:
-            binding.bind_output(name, *place)
+        if place[0] == "webgpu":  # its graph needs fixed outputs too, so one plain call sizes them
+            plain = ort.RunOptions()
+            plain.add_run_config_entry("gpu_graph_id", "-1")
+            for name, array in zip(self.names, self.session.run(self.names, feed, plain)):
+                binding.bind_ortvalue_output(name, self._placed(array, *place))
+        else:
+            for name in self.names:
+                binding.bind_output(name, *place)
         self._bindings[thread] = shapes, binding, buffers
         return self._run_bound(binding)
+
+    def _placed(self, array: Any, device: str, number: int) -> Any:
+        if device != "webgpu":
+            return ort.OrtValue.ortvalue_from_numpy(array.copy(), device, number)
+        value = self.session.create_ortvalue_from_shape_and_type(array.shape, array.dtype, device)
+        value.update_inplace(array)
+        return value
 
     def _run_bound(self, binding: Any) -> list[Any]:
         binding.synchronize_inputs()
@@ -171,7 +184,8 @@ def _like(default: Any, text: str) -> Any:
     return type(default)(text)
 
 
-def _add_plugin(options: Any, module: str, chosen: dict[str, str], device: str) -> str:
+def _add_plugin(options: Any, chosen: dict[str, str], settings: dict[str, Any]) -> str:
+    module, device, number = settings["plugin"], settings["device"], int(settings["device_number"])
     if not hasattr(ort, "register_execution_provider_library"):
         raise NotRunning(f"plugins need ONNX Runtime 1.23 or later, not {ort.__version__}")
     plugin = importlib.import_module(module)
@@ -186,5 +200,9 @@ def _add_plugin(options: Any, module: str, chosen: dict[str, str], device: str) 
     found = [d for d in found if d.ep_metadata.get("ov_device", device) == device]
     if not found:
         raise NotRunning(f"the plugin {module} offers no {device + ' ' if device else ''}device")
-    options.add_provider_for_devices(found[:1], chosen)
+    if number >= len(found):
+        raise NotRunning(
+            f"the plugin {module} has no device {number}; its last is {len(found) - 1}"
+        )
+    options.add_provider_for_devices([found[number]], chosen)
     return name

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import os
 import shutil
-from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -13,24 +12,16 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from . import opening
+from .bindings import Bindings
 from .imports import Capture
-from .log import KeptCall, Log
-from .values import Buffer, buffer_of, shape_of
+from .log import KeptCall, Log, Logs
+from .values import Reader, shape_of
 
-_MOST_SESSIONS, _MOST_TWINS = 64, 4  # in all; and of one model and settings, in one process
 _CHANGE_WEIGHTS = ("add_active_adapter",)
+DOES_NOT_WAIT = "disable_synchronize_execution_providers"
 
 Outputs = Callable[[], Mapping[str, Any]]
 Ending = Callable[[Outputs, Any], None]
-
-
-class Bound:
-    """What has been bound to one IOBinding."""
-
-    def __init__(self) -> None:
-        self.inputs: dict[str, Any] = {}
-        self.outputs: dict[str, None] = {}
-        self.fresh: set[str] = set()  # inputs that were bound since the last call
 
 
 class Hooks:
@@ -39,9 +30,9 @@ class Hooks:
     def __init__(self, capture: Capture, ort: Any) -> None:
         self.capture, self.ort, self.root = capture, ort, Path(capture.folder)
         self.logs: WeakKeyDictionary[Any, Log | None] = WeakKeyDictionary()
-        self.bound: WeakKeyDictionary[Any, Bound] = WeakKeyDictionary()
         self.called: WeakKeyDictionary[Any, opening.Called] = WeakKeyDictionary()
-        self.twins, self.binding_types = Counter[str](), set[type]()
+        self._new, self._safely = Logs(capture), capture.safely
+        self.bindings = Bindings(self._after, self._is_early)
         session, wrap = ort.InferenceSession, capture.wrap
         wrap(session, "__init__", self._init)
         wrap(session, "set_providers", self._set_providers)
@@ -50,21 +41,15 @@ class Hooks:
         wrap(session, "run_async", self._run_async)
         wrap(session, "run_with_iobinding", self._run_bound)
         self._after(session, "run_with_ortvaluevector", self._uncaptured)
-        self._after(session, "io_binding", lambda _, __, made: self._watch_binding(type(made)))
-        self._watch_binding(ort.IOBinding)
+        self._after(session, "io_binding", lambda this, _, made: self.bindings.made(made, this))
+        self.bindings.watch(ort.IOBinding)
+        self._after(
+            getattr(ort, "ModelPackageComponentContext", None), "create_session", self._unpacked
+        )
         for name in opening.OPTION_METHODS:
             self._after(ort.SessionOptions, name, partial(self._remember, name))
         for name in ("add_run_config_entry", *_CHANGE_WEIGHTS):
             self._after(ort.RunOptions, name, partial(self._remember, name))
-
-    def _safely(self, job: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return job(*arguments)
-        except Exception as error:
-            if self.twins["problems"] < _MOST_SESSIONS:
-                self.twins["problems"] += 1
-                self.capture.note("problems", f"{type(error).__name__}: {error}"[:300])
-            return None
 
     def _after(self, owner: Any, name: str, then: Callable[[Any, list[Any], Any], None]) -> None:
         """Have `then` hear the object, the arguments and the result of each call of a method."""
@@ -111,7 +96,7 @@ class Hooks:
         except Exception as error:
             self._safely(partial(log.update, error=str(error)))
             raise
-        self._safely(lambda: log.update(**opening.running(session)))
+        self._safely(lambda: log.update(**opening.running(self.ort, session, log.facts)))
 
     def _open(self, session: Any, given: dict[str, Any]) -> Log | None:
         self.logs[session], options = None, given.get("sess_options")
@@ -128,31 +113,34 @@ class Hooks:
             session, log.facts | {"asked": opening.providers_of(providers, options)}
         )
 
+    def _unpacked(self, package: Any, given: list[Any], session: Any) -> None:
+        """A session from a model package is made without __init__, and knows no path."""
+        self.logs[session] = None
+        self._adopted(session, opening.model_in(package), next(iter(given), None))
+
     def _adopt(self, session: Any) -> Log | None:
         """A session from before the capture, or from before a fork."""
         if log := self.logs.get(session):
             return self._new_log(session, log.facts)
+        self.logs[session] = None
+        if not (model := session._model_path or session._model_bytes):
+            raise LookupError("a session that was open before the capture has no file or bytes")
+        return self._adopted(session, model, None)
+
+    def _adopted(self, session: Any, model: Any, given_options: Any) -> Log | None:
         options = session.get_provider_options()
         given = {
-            "path_or_bytes": session._model_path or session._model_bytes,
-            "sess_options": session.get_session_options(),
+            "path_or_bytes": model,
+            "sess_options": given_options or session.get_session_options(),
             "providers": [(name, options.get(name, {})) for name in session.get_providers()],
         }
         if log := self._open(session, given):
-            log.update(**opening.running(session), adopted=True)
+            log.update(**opening.running(self.ort, session, log.facts), adopted=True)
         return log
 
     def _new_log(self, session: Any, facts: dict[str, Any]) -> Log | None:
-        key = repr([facts["model"]["copy"], facts["asked"], facts["session"]])
-        self.logs[session], limits = None, (self.capture.most_calls, self.capture.most_bytes)
-        if self.twins[key] >= _MOST_TWINS:
-            self.capture.note("twins")
-        elif len(list(self.root.glob("session-*"))) >= _MOST_SESSIONS:
-            self.capture.note("others")
-        else:
-            self.twins[key] += 1
-            self.logs[session] = log = Log(self.root, facts, *limits)
-            self.capture.undo.append(log.close)
+        self.logs[session] = None  # so that it is not adopted, should this fail
+        self.logs[session] = self._new.new(facts)
         return self.logs[session]
 
     def _uncaptured(self, session: Any, *_: object) -> None:
@@ -161,8 +149,18 @@ class Hooks:
 
     # Calls
 
+    def _is_early(self, session: Any) -> bool:
+        log = self.logs.get(session) if session else None
+        return not log or log.is_early
+
     def _begin(
-        self, session: Any, way: str, feed: Mapping[str, Any], options: Any, **facts: Any
+        self,
+        session: Any,
+        way: str,
+        feed: Mapping[str, Any],
+        options: Any,
+        as_bound: Mapping[str, Any] = {},
+        **facts: Any,
     ) -> Ending | None:
         """Returns what to call when the call has ended."""
         log = self.logs.get(session)
@@ -177,7 +175,14 @@ class Hooks:
             entries = {each[0]: each[1] for name, each in called if name not in _CHANGE_WEIGHTS}
             adapted = any(name in _CHANGE_WEIGHTS for name, _ in called)
             known = {"way": way, "options": entries, "adapted": adapted, **facts}
-            return KeptCall(log, number, session, feed, known)
+            wait("synchronize_inputs")
+            return KeptCall(log, number, Reader(session), feed, known, as_bound)
+
+        def wait(how: str) -> None:
+            """For the device, where the application does that itself."""
+            called = self.called.get(options, []) if options else []
+            if any(each == [DOES_NOT_WAIT, "1"] for _, each in called):
+                getattr(session.io_binding(), how)()
 
         call = self._safely(kept) if keeps else None
 
@@ -185,6 +190,7 @@ class Hooks:
             log.leave()
             ended = call or (kept() if error and log.wants_error() else None)
             if ended and not isinstance(error, (KeyboardInterrupt, SystemExit)):
+                wait("synchronize_outputs")
                 ended.end(outputs, str(error) if error else None)
 
         return end
@@ -239,41 +245,20 @@ class Hooks:
 
     def _run_bound(self, method: Any) -> Any:
         def begin(session: Any, binding: Any, options: Any) -> Ending | None:
-            bound = self.bound.setdefault(binding, Bound())
-            fresh, bound.fresh = sorted(bound.fresh), set()
-            way = "run_with_iobinding"
+            bound, way = self.bindings[binding], "run_with_iobinding"
+            fresh, as_bound = bound.take()
             return self._begin(
-                session, way, bound.inputs, options, fresh=fresh, binding=id(binding)
+                session, way, bound.inputs, options, as_bound, fresh=fresh, binding=id(binding)
             )
 
         def wrapper(session: Any, iobinding: Any, run_options: Any = None) -> Any:
             return self._around(
                 self._safely(begin, session, iobinding, run_options),
                 lambda: method(session, iobinding, run_options),
-                lambda _: dict(zip(self.bound[iobinding].outputs, iobinding.get_outputs())),
+                lambda _: dict(zip(self.bindings[iobinding].outputs, iobinding.get_outputs())),
             )
 
         return wrapper
-
-    def _watch_binding(self, kind: type) -> None:
-        def bound(binding: Any) -> Bound:
-            return self.bound.setdefault(binding, Bound())
-
-        def bind_input(binding: Any, given: list[Any], _: object) -> None:
-            name, value, *more = given
-            by_address = more and Buffer(value, more[0], tuple(map(int, more[2])), more[3])
-            # An OrtValue may be a view into another binding, which can change or go.
-            bound(binding).inputs[name] = by_address or buffer_of(value) or value
-            bound(binding).fresh.add(name)
-
-        if kind not in self.binding_types:
-            self.binding_types.add(kind)
-            for name in ("bind_cpu_input", "bind_input", "bind_ortvalue_input"):
-                self._after(kind, name, bind_input)
-            for name in ("bind_output", "bind_ortvalue_output"):
-                self._after(kind, name, lambda b, given, _: bound(b).outputs.setdefault(given[0]))
-            self._after(kind, "clear_binding_inputs", lambda b, *_: bound(b).inputs.clear())
-            self._after(kind, "clear_binding_outputs", lambda b, *_: bound(b).outputs.clear())
 
 
 def _in_order(method: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:

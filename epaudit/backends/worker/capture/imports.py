@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import wraps
+from importlib import import_module
 from importlib.util import find_spec
 from os.path import dirname, join
 from types import ModuleType
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 VARIABLE = "EPAUDIT_CAPTURE"  # the most calls of a session, the most bytes, and the folder
 SITE = join(dirname(__file__), "site")
+_MOST_PROBLEMS = 64
 
 
 def with_capture(variables: Mapping[str, str], setting: str) -> dict[str, str]:
@@ -34,6 +36,7 @@ class Capture:
         calls, size, self.folder = setting.split(",", 2)
         self.setting, self.most_calls, self.most_bytes = setting, int(calls), int(size)
         self.undo: list[Callable[[], object]] = []
+        self._problems = 0
         self._awaited = {"onnxruntime": self._onnxruntime, "subprocess": self._subprocess}
 
     def start(self) -> None:
@@ -52,6 +55,16 @@ class Capture:
         """Add a line to one of the folder's lists."""
         with suppress(OSError), open(join(self.folder, name), "a", encoding="utf-8") as file:
             file.write(f"{text}\n")
+
+    def safely(self, job: Callable[..., Any], *arguments: Any) -> Any:
+        """What it raises is noted, and never reaches the application."""
+        try:
+            return job(*arguments)
+        except Exception as error:
+            self._problems += 1
+            if self._problems <= _MOST_PROBLEMS:
+                self.note("problems", " ".join(f"{type(error).__name__}: {error}".split())[:300])
+            return None
 
     def wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
         """Replace a method, if this release has it, by `make(method)`."""
@@ -81,12 +94,7 @@ class Capture:
 
     def _onnxruntime(self, ort: ModuleType) -> None:
         self.note("onnxruntime")
-        try:
-            from .hooks import Hooks
-
-            Hooks(self, ort)
-        except Exception as error:
-            self.note("problems", f"{type(error).__name__}: {error}")
+        self.safely(lambda: import_module(".hooks", __package__).Hooks(self, ort))
 
     def _subprocess(self, subprocess: ModuleType) -> None:
         """A child that is given variables of its own is followed too."""

@@ -9,21 +9,52 @@ import struct
 import threading
 import time
 import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from .. import wire
-from . import values
 from .choosing import Chooser
+from .imports import Capture
 
 COUNTS = struct.Struct("<4Q")  # calls; most at once; those of unseen shapes; those over the bytes
 _UNIT = 1 << 12  # bytes for which a ledger has one
 _FOR_FIRST_CALLS = 0.25  # of the bytes, so that a session that opens late still has a call
 _MOST_ERRORS = 2
+_TELL_APART = ("model", "asked", "session", "custom_ops", "variables", "policy")
+_MOST_SESSIONS, _MOST_TWINS = 64, 4  # in all; and of one model and settings, in one process
+
+
+class Reads(Protocol):
+    """Turns what a program holds into arrays, and says where in memory that is."""
+
+    def read(self, given: Mapping[str, Any]) -> dict[str, Any]: ...
+    def places(self, given: Mapping[str, Any]) -> dict[str, Any]: ...
+
+
+class Logs:
+    """Makes those of one process, as far as the limits allow."""
+
+    def __init__(self, capture: Capture) -> None:
+        self._capture, self._twins = capture, Counter[str]()
+
+    def new(self, facts: dict[str, Any]) -> Log | None:
+        capture, root = self._capture, Path(self._capture.folder)
+        key = repr([facts.get(name) for name in _TELL_APART])
+        if self._twins[key] >= _MOST_TWINS:
+            capture.note("twins")
+        elif len(list(root.glob("session-*"))) >= _MOST_SESSIONS:
+            capture.note("others")
+        else:
+            self._twins[key] += 1
+            log = Log(root, facts, capture.most_calls, capture.most_bytes)
+            capture.undo.append(log.close)
+            return log
+        return None
 
 
 class Log:
@@ -43,6 +74,11 @@ class Log:
     @property
     def calls(self) -> int:
         return self._counts[0]
+
+    @property
+    def is_early(self) -> bool:
+        """Whether its next call is one of the first, which are all kept."""
+        return self.calls < self._chooser.first
 
     def update(self, **facts: Any) -> None:
         """Add to what is known of the session."""
@@ -90,7 +126,7 @@ class Log:
 
     def _drop(self, number: int) -> None:
         freed = 0
-        for ending in ("json", "in", "out"):
+        for ending in ("json", "in", "out", "bound"):
             with suppress(FileNotFoundError):
                 freed += (file := self.folder / f"{number}.{ending}").stat().st_size
                 file.unlink()
@@ -112,32 +148,36 @@ class KeptCall:
     """Writes its inputs at once, so that they outlast a crash in the call."""
 
     def __init__(
-        self, log: Log, number: int, session: Any, feed: Mapping[str, Any], facts: dict[str, Any]
+        self,
+        log: Log,
+        number: int,
+        reader: Reads,
+        feed: Mapping[str, Any],
+        facts: dict[str, Any],
+        as_bound: Mapping[str, Any],
     ) -> None:
-        self._log, self._number, self._session, self._feed = log, number, session, dict(feed)
-        declared = (*session.get_inputs(), *session.get_overridable_initializers())
-        self._types = {each.name: each.type for each in (*declared, *session.get_outputs())}
-        self.is_kept = log.save(number, "in", before := self._read(self._feed))
+        """`as_bound` is what some of the inputs held when they were bound."""
+        self._log, self._number, self._reader, self._feed = log, number, reader, dict(feed)
+        self.is_kept = log.save(number, "in", before := reader.read(self._feed))
         self._digests = _digests(before)
-        self._facts = {**facts, "number": number, "inputs": self._places(self._feed)}
+        earlier = _digests(as_bound).items()
+        refilled = {n: as_bound[n] for n, was in earlier if was != self._digests.get(n, was)}
+        if refilled and self.is_kept:
+            self.is_kept = log.save(number, "bound", refilled)
+        self._facts = {**facts, "number": number, "inputs": reader.places(self._feed)}
+        self._facts["refilled"] = list(refilled)
         self._write()
 
     def end(self, outputs: Callable[[], Mapping[str, Any]], error: str | None) -> None:
         """`outputs` gives what the application got."""
         if error is None and self.is_kept:
-            got, after = outputs(), _digests(self._read(self._feed))
-            if not self._log.save(self._number, "out", self._read(got)):
+            got, after = outputs(), _digests(self._reader.read(self._feed))
+            if not self._log.save(self._number, "out", self._reader.read(got)):
                 (self._log.folder / f"{self._number}.json").unlink()
                 return
             changed = [name for name in after if after[name] != self._digests[name]]
-            self._facts.update(outputs=self._places(got), changed=changed)
+            self._facts.update(outputs=self._reader.places(got), changed=changed)
         self._write(ended=True, error=error)
-
-    def _read(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {n: values.read(v, self._types.get(n, ""), self._session) for n, v in given.items()}
-
-    def _places(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {n: values.place_of(v, self._types.get(n, "")) for n, v in given.items()}
 
     def _write(self, **facts: Any) -> None:
         if self.is_kept:
@@ -147,7 +187,8 @@ class KeptCall:
 
 
 def _digests(given: Mapping[str, Any]) -> dict[str, int]:
-    arrays = {n: v for n, v in given.items() if isinstance(v, np.ndarray) and v.dtype.kind != "O"}
+    plain = ((name, getattr(value, "bits", value)) for name, value in given.items())
+    arrays = {n: v for n, v in plain if isinstance(v, np.ndarray) and v.dtype.kind != "O"}
     return {name: zlib.crc32(np.ascontiguousarray(array).data) for name, array in arrays.items()}
 
 

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,24 +16,32 @@ _COPIED_BYTES = 256 << 20  # a larger model is left where it is, unless that is 
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f])")  # as protobuf writes the entry
 
 
-def keep_model(folder: Path, model: Any, weights: str | None) -> dict[str, Any]:
-    """Where it was, how its files stood, and where its copy is.
+def keep_model(
+    folder: Path, model: Any, home: str | None, in_memory: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Where it was, how its files stood, and where its copy is. `model` is a path or bytes.
 
-    `model` is a path or bytes. `weights` is the folder of the external weights of the latter.
+    Its external weights are the files `in_memory`, or else in `home`, or else beside it.
     """
-    if isinstance(model, bytes):
-        copy = folder / hashlib.sha256(model).hexdigest()[:16] / "model.onnx"
-        files = _weights(model, Path(weights or "."))
-        _fill(copy, model, files)
-        return {"path": None, "stamps": {}, "copy": str(copy)}
-    path = Path(model).absolute()
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        files = {path.name: path, **_weights(data, path.parent)}
+    path = None if isinstance(model, bytes) else Path(model).absolute()
+    where = Path(home or (path.parent if path else ".")).absolute()
+    if path:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            files = {path.name: path, **_weights(data, where)}
+    else:
+        files, in_memory = _weights(model, where), {**in_memory, "model.onnx": model}
+    in_memory = {name: data for name, data in in_memory.items() if _is_inside(name)}
+    files = {name: file for name, file in files.items() if name not in in_memory}
     stamps = {str(file): stamp_of(file) for file in files.values()}
-    copy = folder / hashlib.sha256(repr(stamps).encode()).hexdigest()[:16] / path.name
+    digests = {name: hashlib.sha256(data).digest() for name, data in in_memory.items()}
+    key = hashlib.sha256(repr([stamps, digests]).encode()).hexdigest()[:16]
+    copy = folder / key / (path.name if path else "model.onnx")
+    if not path or in_memory or (len(files) > 1 and where != path.parent):
+        _fill(copy, in_memory, files)  # no folder of the user's holds it whole
+        return {"path": None, "stamps": {}, "copy": str(copy)}
     is_small = sum(size for size, _ in stamps.values()) <= _COPIED_BYTES
     if is_small or path.is_relative_to(tempfile.gettempdir()):
-        _fill(copy, None, files)
+        _fill(copy, {}, files)
     return {"path": str(path), "stamps": stamps, "copy": str(copy)}
 
 
@@ -45,19 +54,24 @@ def stamp_of(file: Path) -> list[int]:
 def _weights(data: Any, home: Path) -> dict[str, Path]:
     found = (data[each.end() : each.end() + each[1][0]] for each in _LOCATION.finditer(data))
     names = {name.decode(errors="replace") for name in found}
-    inside = (name for name in names if not Path(name).anchor and ".." not in Path(name).parts)
+    inside = filter(_is_inside, sorted(names))
     return {name: home / name for name in inside if os.path.isfile(home / name)}  # noqa: PTH113
 
 
-def _fill(copy: Path, model: bytes | None, files: dict[str, Path]) -> None:
+def _is_inside(name: str) -> bool:
+    return not Path(name).anchor and ".." not in Path(name).parts
+
+
+def _fill(copy: Path, in_memory: Mapping[str, Any], files: dict[str, Path]) -> None:
     if copy.exists():
         return
     unfinished = Path(tempfile.mkdtemp(dir=copy.parents[1]))
-    for name, file in files.items():
+    for name in (*files, *in_memory):
         (unfinished / name).parent.mkdir(parents=True, exist_ok=True)
+    for name, file in files.items():
         shutil.copyfile(file, unfinished / name)
-    if model is not None:
-        (unfinished / copy.name).write_bytes(model)
+    for name, data in in_memory.items():
+        (unfinished / name).write_bytes(data)
     try:
         unfinished.rename(copy.parent)
     except OSError:  # another process got there first

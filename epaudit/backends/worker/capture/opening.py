@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import site
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ import numpy as np
 
 from .. import wire
 from .models import keep_model
+from .values import read
 
 Called = list[tuple[str, list[Any]]]  # the methods of an options object that were called, and how
 
@@ -21,6 +24,7 @@ OPTION_METHODS = (
     *("add_session_config_entry", "add_free_dimension_override_by_name", "add_provider"),
     *("add_provider_for_devices", "register_custom_ops_library", "add_initializer"),
     *("add_external_initializers", "add_external_initializers_from_files_in_memory"),
+    "set_provider_selection_policy",
 )
 _ATTRIBUTES = (
     *("graph_optimization_level", "execution_mode", "execution_order", "intra_op_num_threads"),
@@ -32,6 +36,7 @@ VARIABLES = re.compile(
     r"|(LD|DYLD)_LIBRARY_PATH"
 )
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_FOLDER_OF_PATHS = (1, 28)  # before this release, that is only for a model in memory
 
 
 def providers_of(providers: Sequence[Any] | None, options: Sequence[Any] | None) -> list[Any]:
@@ -50,8 +55,15 @@ def described(ort: Any, root: Path, given: dict[str, Any], called: Called) -> di
         return (arguments for name, arguments in called if name == method)
 
     session = {key: str(value) for key, value in calls("add_session_config_entry")}
-    model = keep_model(root, given["path_or_bytes"], session.pop(_WEIGHTS_FOLDER, None))
     options, usual = given.get("sess_options"), ort.SessionOptions()
+    session.pop(_WEIGHTS_FOLDER, None)
+    source = given["path_or_bytes"]
+    in_memory = {
+        name: memoryview(data).cast("B")[:length]
+        for arguments in calls("add_external_initializers_from_files_in_memory")
+        for name, data, length in zip(*arguments)
+    }
+    model = keep_model(root, source, _weights_folder(ort, source, options), in_memory)
     for name in _ATTRIBUTES if options else ():
         if (value := getattr(options, name, None)) != getattr(usual, name, None):
             session[name] = getattr(value, "name", None) or str(int(value or 0))
@@ -62,44 +74,96 @@ def described(ort: Any, root: Path, given: dict[str, Any], called: Called) -> di
         ],
     }
     session.update({key: ",".join(items) for key, items in lists.items() if items})
-    added = [(devices[0].ep_name, each) for devices, each in calls("add_provider_for_devices")]
-    asked = given.get("providers") or [*added, *calls("add_provider")]
+    added = [
+        (devices[0].ep_name, each, _number(ort, devices[0]))
+        for devices, each in calls("add_provider_for_devices")
+        if not given.get("providers")
+    ]
+    asked = given.get("providers") or [*(each[:2] for each in added), *calls("add_provider")]
+    policies = [] if asked else [each.name for (each,) in calls("set_provider_selection_policy")]
     libraries = (Path(path).absolute() for (path,) in calls("register_custom_ops_library"))
     return {
-        "model": {**model, "weights": _given_weights(Path(model["copy"]), calls)},
+        "model": {**model, "weights": _given_weights(root, calls)},
         "asked": providers_of(asked, given.get("provider_options")),
         "session": session,
         "custom_ops": list(map(str, libraries)),
-        "python": sys.executable,
-        "directory": str(Path.cwd()),
-        "variables": {n: v for n, v in os.environ.items() if VARIABLES.fullmatch(n)},
-        "paths": _unusual_paths(ort),
+        "policy": policies[-1] if policies else "",
+        "chosen": [number for *_, number in added],
+        "package": getattr(ort, "package_name", "") or "onnxruntime",
+        **surroundings(ort),
     }
 
 
-def running(session: Any) -> dict[str, Any]:
+def surroundings(runtime: Any) -> dict[str, Any]:
+    """What a replay needs of this process, given the module that it runs models with."""
+    return {
+        "version": runtime.__version__,
+        "python": sys.executable,
+        "directory": str(Path.cwd()),
+        "variables": {n: v for n, v in os.environ.items() if VARIABLES.fullmatch(n)},
+        "paths": _unusual_paths(runtime),
+    }
+
+
+def running(ort: Any, session: Any, facts: dict[str, Any]) -> dict[str, Any]:
     """What an open session says of itself. A retry drops the options that were asked for."""
     cuda = session.get_provider_options().get("CUDAExecutionProvider", {})
-    return {"ran": session.get_providers(), "use_tf32": cuda.get("use_tf32")}
+    devices = list(map(_device, ort.get_ep_devices())) if facts["policy"] or facts["chosen"] else []
+    return {"ran": session.get_providers(), "use_tf32": cuda.get("use_tf32"), "devices": devices}
 
 
-def _given_weights(copy: Path, calls: Any) -> str | None:
-    """Saves the weights that the application handed over itself."""
-    for names, buffers, lengths in calls("add_external_initializers_from_files_in_memory"):
-        for name, data, length in zip(names, buffers, lengths):
-            (copy.parent / Path(name).name).write_bytes(memoryview(data).cast("B")[:length])
-    weights = dict(calls("add_initializer"))
-    for names, given in calls("add_external_initializers"):
-        weights.update(zip(names, given))
-    if not weights:
+def model_in(package: Any) -> Path:
+    """The file of the variant that was chosen from a model package."""
+    folder = Path(package.get_selected_variant_folder_path())
+    files = [file for file in folder.rglob("*") if file.suffix in (".onnx", ".ort")]
+    if len(files) != 1:
+        raise LookupError(f"a model package has {len(files)} models in the variant {folder.name}")
+    return files[0]
+
+
+def _device(device: Any) -> dict[str, Any]:
+    return {
+        "provider": device.ep_name,
+        "kind": device.device.type.name,
+        "options": dict(device.ep_options),
+        "metadata": dict(device.ep_metadata),
+    }
+
+
+def _number(ort: Any, device: Any) -> int:
+    """Its place among all. The same device is the same object while that is alive."""
+    return list(ort.get_ep_devices()).index(device)
+
+
+def _weights_folder(ort: Any, model: Any, options: Any) -> str | None:
+    release = tuple(map(int, re.findall(r"\d+", ort.__version__)[:2]))
+    if options and (isinstance(model, bytes) or release >= _FOLDER_OF_PATHS):
+        with suppress(RuntimeError):  # which says that there is no such entry
+            return str(options.get_session_config_entry(_WEIGHTS_FOLDER))
+    return None
+
+
+def _given_weights(root: Path, calls: Any) -> str | None:
+    """Saves the tensors that the application handed over, under a name that follows from them."""
+    given = dict(calls("add_initializer"))
+    for names, values in calls("add_external_initializers"):
+        given.update(zip(names, values))
+    if not given:
         return None
-    path = copy.parents[1] / f"weights-{os.getpid()}-{os.urandom(4).hex()}"
-    wire.write(path, {name: value.numpy() for name, value in weights.items()})
+    weights = {name: read(value, value.data_type(), None) for name, value in given.items()}
+    digest = hashlib.sha256()
+    for name, value in weights.items():
+        array = np.ascontiguousarray(getattr(value, "bits", value))
+        digest.update(repr((name, array.shape, array.dtype)).encode())
+        digest.update(array.data)
+    if not (path := root / f"weights-{digest.hexdigest()[:16]}").exists():
+        wire.write(unfinished := root / f"unfinished-{os.urandom(8).hex()}", weights)
+        unfinished.replace(path)
     return str(path)
 
 
-def _unusual_paths(ort: Any) -> list[str]:
+def _unusual_paths(runtime: Any) -> list[str]:
     """What a new process needs on its path, to import the same runtime."""
     usual = {*map(Path, site.getsitepackages()), Path(site.getusersitepackages())}
-    homes = (Path(str(module.__file__)).absolute().parents[1] for module in (ort, np))
+    homes = (Path(str(module.__file__)).absolute().parents[1] for module in (runtime, np))
     return list(dict.fromkeys(str(home) for home in homes if home not in usual))

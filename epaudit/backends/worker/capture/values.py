@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,21 @@ class Buffer(NamedTuple):
     device_id: int
     shape: tuple[int, ...]
     address: int
+
+
+class Reader:
+    """Of the inputs and outputs of one session."""
+
+    def __init__(self, session: Any) -> None:
+        declared = (*session.get_inputs(), *session.get_overridable_initializers())
+        self._session = session
+        self._types = {each.name: each.type for each in (*declared, *session.get_outputs())}
+
+    def read(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {n: read(v, self._types.get(n, ""), self._session) for n, v in given.items()}
+
+    def places(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {n: place_of(v, self._types.get(n, "")) for n, v in given.items()}
 
 
 def element_type(declared: str) -> str:
@@ -49,6 +65,8 @@ def read(value: Any, declared: str, session: Any) -> Any:
         return value
     if declared.startswith("seq("):
         return [read(item, declared[4:-1], session) for item in value]
+    if _is_opaque(value):
+        return _through_binding(session, lambda b, name: b.bind_ortvalue_output(name, value))
     is_own = hasattr(value, "numpy") and dtype not in wire.FOREIGN
     if not is_own and (buffer := buffer_of(value)):
         data = _copy(buffer, _bytes(buffer, dtype), session)
@@ -63,10 +81,15 @@ def buffer_of(value: Any) -> Buffer | None:
     """The memory of an OrtValue that is a tensor."""
     if isinstance(value, Buffer):
         return value
-    if not (hasattr(value, "is_tensor") and value.is_tensor()):
+    if not (hasattr(value, "is_tensor") and value.is_tensor()) or _is_opaque(value):
         return None
     shape = tuple(value.shape())
     return Buffer(value.device_name(), 0, shape, value.data_ptr() if math.prod(shape) else 0)
+
+
+def _is_opaque(value: Any) -> bool:
+    """Whether its memory has no address, as with WebGPU."""
+    return bool(getattr(value, "_is_webgpu_buffer", False))
 
 
 def _bytes(buffer: Buffer, dtype: str) -> int:
@@ -79,8 +102,12 @@ def _bytes(buffer: Buffer, dtype: str) -> int:
 def _copy(buffer: Buffer, size: int, session: Any) -> bytes:
     if buffer.device == "cpu" or not size:
         return ctypes.string_at(buffer.address, size) if size else b""
-    # The session can copy from any device that it runs on, if the memory poses as an output.
+    place = buffer.device, buffer.device_id, np.uint8, [size], buffer.address
+    return bytes(_through_binding(session, lambda b, name: b.bind_output(name, *place)))
+
+
+def _through_binding(session: Any, bind: Callable[[Any, str], None]) -> Any:
+    """The session can copy from any device that it runs on, if the memory poses as an output."""
     binding = session.io_binding()
-    name = next(each.name for each in session.get_outputs() if each.type.startswith("tensor"))
-    binding.bind_output(name, buffer.device, buffer.device_id, np.uint8, [size], buffer.address)
-    return bytes(binding.copy_outputs_to_cpu()[0])
+    bind(binding, next(e.name for e in session.get_outputs() if e.type.startswith("tensor")))
+    return binding.copy_outputs_to_cpu()[0]

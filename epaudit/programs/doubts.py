@@ -1,0 +1,47 @@
+"""What keeps a whole capture from being a pass, and what to do when it holds nothing."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from epaudit.base import some_of
+from epaudit.base.privacy import redact
+from epaudit.programs.captured import CapturedSession, noted
+
+BY_HAND = (
+    "have the program save its inputs and outputs, and run `epaudit compare MODEL --inputs FILE "
+    "--outputs FILE`"
+)
+
+
+def gaps_in(
+    folder: Path, sessions: Sequence[CapturedSession], left: Sequence[str]
+) -> Iterator[str]:
+    """`left` are the processes that have outlived the program."""
+    if problems := noted(folder, "problems"):
+        yield f"The capture missed something: {redact(problems[0])}."
+    if others := len(noted(folder, "others")):
+        yield f"{others:,} further sessions were not captured."
+    if left:
+        yield (
+            f"The program left {some_of(left, 3)} running, and what that does from now on is not "
+            "checked; keep it in the foreground, and stop it with Ctrl-C."
+        )
+    if sessions and not any(session.total for session in sessions):
+        yield "No session was called; give the program some work."
+
+
+def why_nothing(folder: Path, has_failed: bool) -> str:
+    """The likely reason, and the next step."""
+    if not noted(folder, "python"):
+        return (
+            "no Python took up the capture. That is so for other languages, for python -I, -E "
+            f"and -S, for frozen programs, and in a container. There, {BY_HAND}"
+        )
+    if has_failed:
+        return "it failed before that. Make it run without epaudit first"
+    if not noted(folder, "onnxruntime"):
+        return f"it never imported onnxruntime. If it runs its model another way, {BY_HAND}"
+    return (
+        "it imported onnxruntime, and ended before it loaded a model. Give it the arguments that "
+        "make it run one"
+    )

@@ -1,0 +1,78 @@
+"""The model that a session really ran: with the weights that it was given, or uncompiled."""
+
+import shutil
+from collections.abc import Sequence, Set
+from pathlib import Path
+
+from onnx import ModelProto, numpy_helper
+
+from epaudit.backends import Runner, read_values
+from epaudit.backends.worker.capture.models import stamp_of
+from epaudit.base import EpauditError, listed
+from epaudit.judge.spread import flatten
+from epaudit.model import graph
+from epaudit.model.load import Model, data_names, load_model
+from epaudit.model.signature import input_slots
+from epaudit.model.skeleton import point_at
+from epaudit.programs.captured import CapturedModel
+
+_GIVEN = "given-weights.bin"
+_INLINE_BYTES = 1 << 20  # larger ones go in that file, since a graph holds 2 GB at most
+
+
+class Unchecked(EpauditError):
+    """Nothing is wrong with a session, and yet it cannot be audited."""
+
+
+def model_of(runner: Runner, model: CapturedModel) -> Model:
+    """The user's own file while that is unchanged, and otherwise the copy."""
+    stamps = ((Path(file), stamp) for file, stamp in model.stamps.items())
+    is_same = model.path and all(file.exists() and stamp_of(file) == was for file, was in stamps)
+    path = Path(model.path if model.path and is_same else model.copy)
+    if not path.exists():
+        raise EpauditError(
+            f"{model.path} changed after it was opened, and was too large to copy; leave it in "
+            "place until the program ends"
+        )
+    return load_model(_with_weights(runner, path, Path(model.weights)) if model.weights else path)
+
+
+def model_behind(what: str, inputs: Set[str], outputs: Set[str], named: Sequence[Path]) -> Model:
+    """Of those that --model names, the one with the inputs and outputs of something compiled."""
+    if not named:
+        raise Unchecked(f"{what}; name the ONNX file behind it with --model")
+
+    def fits(model: Model) -> bool:
+        slots = input_slots(proto := model.editable_graph())
+        needs = {slot.name for slot in slots if not slot.overridable}
+        return needs == inputs and outputs <= {value.name for value in proto.graph.output}
+
+    fitting = list(filter(fits, map(load_model, dict.fromkeys(named))))
+    if len(fitting) != 1:
+        raise Unchecked(
+            f"{what}, and {len(fitting) or 'none'} of the files of --model "
+            f"{'take' if fitting else 'takes'} {listed(sorted(inputs))} and "
+            f"{'give' if fitting else 'gives'} {listed(sorted(outputs))}; name one that does"
+        )
+    return fitting[0]
+
+
+def _with_weights(runner: Runner, path: Path, weights: Path) -> Path:
+    if (content := path.read_bytes())[4:8] == b"ORTM":
+        raise EpauditError(
+            f"{path.name} is in the .ort format, so the weights that the program added cannot be "
+            "put into it; have the program open the .onnx file"
+        )
+    proto, given = ModelProto.FromString(content), read_values(weights)
+    (folder := runner.store.new_path("")).mkdir()
+    for tensor in (each for each in graph.all_tensors(proto) if each.name in given):
+        tensor.CopyFrom(numpy_helper.from_array(flatten(given[tensor.name]).array, tensor.name))
+        if len(data := tensor.raw_data) > _INLINE_BYTES:
+            with (folder / _GIVEN).open("ab") as store:
+                point_at(tensor, _GIVEN, store.tell(), store.write(data))
+    (whole := folder / path.name).write_bytes(proto.SerializeToString())
+    for name in data_names(whole) - {_GIVEN}:
+        if (file := path.parent / name).is_file() and ".." not in Path(name).parts:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, folder / name)
+    return whole
