@@ -149,7 +149,7 @@ class Options:
     source: Any = option(None, commands=())  # what `against` gave, if that is no ONNX model
     engine: Sequence[str] = _target(
         (), "--engine FILE[:PRECISION][@ENV]", "a TensorRT engine built from MODEL; repeatable",
-        commands=_COMPARING, parse=list,
+        commands=_IN_SUITES, parse=list,
         convert=lambda given: tuple(map(os.fspath, _several(given))))
     custom_ops: tuple[Path, ...] = _target(
         (), "--custom-ops LIBRARY", "a library of custom operators", commands=_ON_FILES,

@@ -35,7 +35,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def forked_workers(request, monkeypatch):
     marks = {mark.name for mark in request.node.iter_markers()}
-    if sys.platform == "linux" and marks.isdisjoint({"unforked", "gpu", "tensorrt"}):
+    if sys.platform == "linux" and marks.isdisjoint({"unforked", "gpu", "tensorrt", "native"}):
         monkeypatch.setattr("epaudit.backends.process.subprocess", forking.SUBPROCESS)
 
 
@@ -61,7 +61,10 @@ def layers(tmp_path):
 
 
 class StandIn(str):
-    """An environment's folder, whose onnxruntime is standins/fake_runtime.py."""
+    """An environment's folder, whose onnxruntime is standins/fake_runtime.py.
+
+    With `tensorrt`, a version, it also has standins/fake_tensorrt.py under that name.
+    """
 
     def configure(self, **config):
         providers = ["TensorrtExecutionProvider", "CUDAExecutionProvider"]
@@ -86,6 +89,9 @@ def standin(tmp_path_factory):
         tests = Path(__file__).parent
         paths = [*site.getsitepackages(), str(tests / "standins"), str(tests.parent)]
         (packages / "standin.pth").write_text("\n".join([*paths, "import fake_runtime\n"]))
+        if version := config.get("tensorrt"):
+            (packages / f"tensorrt-{version}.dist-info").mkdir()
+            (packages / "tensorrt.py").write_text("from fake_tensorrt import *\n")
         return StandIn(folder).configure(**config)
 
     return make
@@ -121,6 +127,16 @@ def release():
 def gpu_env():
     """Where the tests of a real GPU run their providers, if not in this environment."""
     return os.environ.get("EPAUDIT_TEST_ENV")
+
+
+@pytest.fixture(scope="session")
+def native_env(gpu_env):
+    """Where TensorRT's own API really runs."""
+    env, model = gpu_env or sys.executable, graphs.identity(graphs.normal(2))
+    (result,) = epaudit.compare(model, targets=f"tensorrt-native:fp32@{env}", quick=True).results
+    if result.verdict == "skipped":
+        pytest.skip(f"tensorrt-native does not start: {result.reason}")
+    return env
 
 
 @pytest.fixture(scope="session")

@@ -54,6 +54,10 @@ _OPTIONS = {
         tensorrt\.trt_(force_sequential_engine_build|context_memory_sharing_enable)
         tensorrt\.trt_detailed_build_log tensorrt-rtx\.(enable_cuda_graph|nv_op_types_to_exclude)
         tensorrt-rtx\.nv_(max_workspace_size|max_shared_mem_size|detailed_build_log)
+        tensorrt-native\.(builderOptimizationLevel|maxAuxStreams|maxTactics|avgTiming|device|fp8)
+        tensorrt-native\.(workspace|memPoolSize|tacticSources|preview|sparsity|stronglyTyped|refit)
+        tensorrt-native\.(hardwareCompatibilityLevel|precisionConstraints|heuristic|directIO)
+        tensorrt-native\.noBuilderCache
         openvino\.(precision|num_streams|model_priority|enable_opencl_throttling|enable_causallm)
         openvino\.(enable_qdq_optimizer|disable_dynamic_shapes)
         webgpu\.(preferredLayout|enableGraphCapture|validationMode|powerPreference|deviceId)
@@ -69,6 +73,7 @@ _OPTIONS = {
     **_each(r"openvino\.num_of_threads xnnpack\.intra_op_num_threads", _THREADS),
     **_each(
         r"""tensorrt(\.trt|-rtx\.nv)_profile_(min|opt|max)_shapes openvino\.(reshape_input|layout)
+        tensorrt-native\.((min|opt|max)Shapes|shapes|layerPrecisions|layerOutputTypes)
         webgpu\.forceCpuNodeNames""",
         _NAMES,
     ),

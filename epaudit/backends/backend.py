@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from msgspec import Struct
 from onnx import NodeProto
 
+from epaudit.backends.profiles import Bounds
 from epaudit.backends.run import Call, Run, Workload
 from epaudit.backends.target import OWN, Environment, Target, Traits, Variables
 from epaudit.base import EpauditError
@@ -92,6 +93,10 @@ class Backend(ABC):
         """Warnings about its settings. Raises EpauditError for one that cannot be made."""
         return []
 
+    def bounds(self, runner: "Runner", target: Target) -> list[Bounds]:
+        """If there are any, it only takes inputs that lie within one of them."""
+        return []
+
     def private_keys(self, runner: "Runner", target: Target) -> set[str]:
         """Its session settings that mean nothing to the runtime, and so may hold secrets."""
         return set()
@@ -113,6 +118,10 @@ class Backend(ABC):
     def experiments(self, runner: "Runner", target: Target, calls: Sequence[Call]) -> list[Cure]:
         """One change each, from the most specific to the bluntest."""
         return []
+
+    def rebuilt(self, runner: "Runner", target: Target) -> Target | None:
+        """For one that takes no other graph: a target that builds the model as it was built."""
+        return None
 
     def sharpened(self, cure: Cure, target: Target, tried: "Attempt") -> Cure | None:
         """A narrower cure than a blunt one of its own experiments."""

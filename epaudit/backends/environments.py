@@ -23,6 +23,7 @@ from epaudit.base.privacy import redact
 
 READY = "requirements.json"  # written last, so a folder without it is an unfinished build
 _INTERPRETERS = ("bin/python", "bin/python3", "Scripts/python.exe", "python.exe")
+_TENSORRT = re.compile(r"tensorrt([-_]rtx)?([-_]cu\d+)?", re.I)
 _OTHER_PYTHONS = ("3.11", "3.12", "3.10", "3.13")  # for releases with no wheel for ours
 
 
@@ -55,7 +56,8 @@ def _interpreter(folder: Path) -> Path | None:
 def _requirements(spec: str) -> list[str]:
     refusal = EpauditError(
         f"the environment {spec!r} is no Python executable, no folder, and no requirements for "
-        "ONNX Runtime; check the path, or write them as 'onnxruntime==1.20.1 numpy==2.1'"
+        "ONNX Runtime or TensorRT; check the path, or write them as 'onnxruntime==1.20.1 "
+        "numpy==2.1' or 'tensorrt==10.3.0'"
     )
     requirements, names = [], []
     for item in re.sub(r"\s*([<>=!~]=|[<>,])\s*", r"\1", spec).split():
@@ -69,6 +71,8 @@ def _requirements(spec: str) -> list[str]:
             raise refusal from error
         requirements.append(item)
     runtimes = [name for name in names if re.match("onnxruntime|ort[-_]nightly", name, re.I)]
+    if not runtimes and any(map(_TENSORRT.fullmatch, names)) and re.search("[=<>]", spec):
+        return sorted([*requirements, *["numpy"] * ("numpy" not in names)])
     if not runtimes:  # a mistyped folder must not install whatever package has that name
         raise refusal
     if not any(is_runtime_package(name.lower().replace("_", "-")) for name in runtimes):

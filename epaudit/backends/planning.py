@@ -1,7 +1,7 @@
 """Turns -t, -O, -S and the precision flags into the reference and the targets to run."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import cast, get_args
 
@@ -13,13 +13,16 @@ from epaudit.backends.environments import find_environment
 from epaudit.backends.ort.backend import ORT
 from epaudit.backends.runner import Runner
 from epaudit.backends.target import TF32, Environment, Network, Target
+from epaudit.backends.tensorrt.backend import NATIVE
+from epaudit.backends.tensorrt.files import CALIBRATED, ENGINE_FILE, stated_precision
+from epaudit.backends.tensorrt.plans import read_plan
 from epaudit.base import EpauditError, replace, suggestion
 from epaudit.model.load import Model
 from epaudit.model.randomness import derandomized, random_nodes
 from epaudit.options import Options
 from epaudit.records import Precision
 
-BACKENDS: list[Backend] = [ORT]
+BACKENDS: list[Backend] = [ORT, NATIVE]
 CACHED = "+cache"
 
 
@@ -96,10 +99,11 @@ def plan_network(runner: Runner, model: Model, options: Options) -> Network:
 
 
 def plan_targets(runner: Runner, network: Network, options: Options) -> list[Target]:
-    """Without -t, all that the reference's environment offers."""
+    """Without -t or --engine, all that the reference's environment offers."""
     named = [parse_target(text) for text in options.targets]
     found: dict[str, Target] = {}
-    for spec in named or [Spec(name, None, "") for name in _offered(runner, network.answerer)]:
+    offered = [] if named or options.engine else _offered(runner, network)
+    for spec in named or [Spec(name, None, "") for name in offered]:
         plain = _placed(runner, spec, options)
         if plain.traits.replays and (options.concurrency or 1) > 1:
             raise EpauditError(
@@ -116,7 +120,7 @@ def plan_targets(runner: Runner, network: Network, options: Options) -> list[Tar
                 label=label,
                 required=bool(named),
             )
-    targets = list(found.values())
+    targets = [*found.values(), *_engines(runner, network, options)]
     for key in spelt(options.options):
         if not any(key in each.options for each in (network.answerer, *targets)):
             raise EpauditError(
@@ -126,8 +130,54 @@ def plan_targets(runner: Runner, network: Network, options: Options) -> list[Tar
     return _with_cache(runner, targets, options.engine_cache) if options.engine_cache else targets
 
 
-def _offered(runner: Runner, beside: Target) -> list[str]:
-    return [name for backend in BACKENDS for name in backend.names(runner, beside.environment)]
+def _offered(runner: Runner, network: Network) -> list[str]:
+    """TensorRT's own API stands in for its provider, where that does not start."""
+    beside = network.answerer
+    names = [name for backend in BACKENDS for name in backend.names(runner, beside.environment)]
+    if not any(name.startswith("tensorrt") for name in runner.runtime(beside).packages):
+        return names
+    provider = replace(ORT.target("tensorrt", {}), environment=beside.environment, model=network)
+    return names + NATIVE.names() * bool(ORT.ready(runner, provider).failure)
+
+
+def engine_parts(text: str) -> tuple[Path, str, str]:
+    """Of FILE[:PRECISION][@ENV]. A file's own name may have either sign in it."""
+    splits = [(text, ""), *((text[:n], text[n + 1 :]) for n, c in enumerate(text) if c == "@")]
+    found = []
+    for head, env in splits:
+        file, colon, precision = head.rpartition(":")
+        found += [(head, "", env), *[(file, precision, env)] * bool(colon and precision.isalnum())]
+    file, precision, env = next((p for p in found if os.path.isfile(p[0])), found[-1])  # noqa: PTH113
+    return Path(file), precision, env
+
+
+def _engines(runner: Runner, network: Network, options: Options) -> Iterator[Target]:
+    """Each is named after its file. Raises EpauditError for one that cannot be used."""
+    parts = [engine_parts(text) for text in dict.fromkeys(options.engine)]
+    names = [file.name for file, _, _ in parts]
+    for number, (text, (file, precision, env)) in enumerate(
+        zip(options.engine, parts, strict=False)
+    ):
+        read_plan(file)
+        if precision.lower() == "int8":
+            raise EpauditError(f"--engine {text}: int8 is no rounding, and {CALIBRATED}")
+        if not network.proto or network.before or network.source.path.is_dir():
+            raise EpauditError("--engine is for one graph; give its .onnx file as MODEL")
+        label = file.name if names.count(file.name) == 1 else text.partition("@")[0]
+        target = replace(
+            NATIVE.target("", spelt(options.options)),
+            backend=ENGINE_FILE,
+            model=network,
+            environment=environment_of(runner, options, env),
+            engine=file,
+            label=f"engine {number + 1}" if options.anonymize else label,
+            required=True,
+        )
+        ENGINE_FILE.vetted(runner, target)
+        ENGINE_FILE.bounds(runner, target)  # which loads it
+        known = parse_precision(precision) if precision else stated_precision(runner, target)
+        usual: Precision = "tf32" if (runner.capability(target) or 80) >= 80 else "fp32"
+        yield replace(target, precision=known or usual, is_guessed=not known)
 
 
 def _placed(runner: Runner, spec: Spec, options: Options) -> Target:

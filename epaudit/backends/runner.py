@@ -97,7 +97,7 @@ class Runner(Workspace):
 
     def capability(self, target: Target) -> int | None:
         """That of the target's GPU, as 86 for 8.6."""
-        ids = (value for key, value in target.options.items() if key.endswith(".device_id"))
+        ids = (v for key, v in target.options.items() if key.endswith((".device_id", ".device")))
         return self.graphics().capability(next(ids, "0"))
 
     def evaluator(self) -> Process:

@@ -55,6 +55,7 @@ class Traits(Struct, frozen=True):
     tunes: bool = False  # it picks its kernels by timing them, on shapes that it is told
     cache_suffix: str = ""  # of the files in its engine cache
     replays: bool = False  # it captures a CUDA graph, which only works on bound buffers
+    takes_threads: bool = True  # several may call one of its sessions at once
     takes_edits: bool = True  # it runs any graph, and so the cuts of one
 
 
@@ -77,6 +78,9 @@ class Target(Struct, frozen=True):
     custom_ops: tuple[Path, ...] = ()
     caching: Literal["own", "user", "warm", "none"] = "none"
     cache: Path | None = None  # the folder of its engines
+
+    engine: Path | None = None  # one that the user has built, which it runs in the model's place
+    is_guessed: bool = False  # nothing says that this is that engine's precision
 
     # One that `tunes` builds for the same shapes, and with the same timings, all through an audit.
     profile: Profile = {}
@@ -105,6 +109,11 @@ class Target(Struct, frozen=True):
     def network(self) -> "Network":
         assert self.model
         return self.model
+
+    @property
+    def engine_file(self) -> Path:
+        assert self.engine
+        return self.engine
 
     @property
     def spec(self) -> str:
@@ -138,7 +147,8 @@ class Target(Struct, frozen=True):
     @property
     def is_tied(self) -> bool:
         """Whether its settings only let it take inputs of certain shapes."""
-        return bool(self.shapes) or self.traits.replays or self.backend.untied(self) != self
+        is_fixed = bool(self.shapes or self.engine) or self.traits.replays
+        return is_fixed or self.backend.untied(self) != self
 
     @property
     def uncached(self) -> Self:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from epaudit.backends import OutOfTime, Runner
 from epaudit.base import progress, replace
 from epaudit.explain.elsewhere import cause_elsewhere
+from epaudit.explain.engines import explain_engine
 from epaudit.explain.faults import explain, held_to
 from epaudit.explain.finding import Check, Finding, Gaps, IsNews
 from epaudit.explain.forcing import proven
@@ -63,6 +64,10 @@ def _with_faults(runner: Runner, case: Case, each: Check) -> Check:
                 progress.say("explaining the outputs that you gave")
                 return replace(each, cause=cause_elsewhere(runner, case, seen))
         return each
+    if not each.target.traits.takes_edits:
+        with progress.task(label):
+            progress.say(f"explaining {label}")
+            return replace(each, findings=tuple(explain_engine(runner, Finding(case, seen))))
     if seen.verdict is Verdict.UNSTABLE and each.nodes_checked is None:
         with runner.within(_TO_SETTLE * runner.seconds_left):
             each = with_nodes(runner, case, each, every=False)

@@ -123,8 +123,8 @@ class Check(Struct, frozen=True):
 
     @property
     def can_run(self) -> bool:
-        """Whether it is a provider that answered its workload."""
-        return not self.judgement.failure and not self.is_given
+        """Whether it has answered its workload, and can be given other graphs."""
+        return not (self.judgement.failure or self.is_given) and self.target.traits.takes_edits
 
     def plus(self, *findings: Finding) -> Self:
         return replace(self, findings=(*self.findings, *findings))

@@ -14,9 +14,11 @@ from epaudit.explain.experiments import Experiments
 from epaudit.judge import Case, Judgement, answered, judge
 from epaudit.model import forms, graph
 from epaudit.model.halving import widened
-from epaudit.model.misreadings import IN_INT32, omissions
+from epaudit.model.misreadings import IN_INT32, best_boxes_only, omissions
 from epaudit.model.rewrites import Rewrite
 from epaudit.records import Verdict
+
+_MOST_BOXES = (5000, 2000)  # TensorRT's limit, and that on its smallest GPUs
 
 
 def misread(tests: Experiments) -> Cure | None:
@@ -61,6 +63,9 @@ def _guesses(tests: Experiments) -> Iterator[tuple[str, Cure]]:
         if naive := forms.naive(op):
             claim = f"computes {op} as {naive.words}, which overflows"
             yield op, guess("formula", claim, "by that formula", naive)
+        for count in _MOST_BOXES if op == "NonMaxSuppression" else ():
+            edit = best_boxes_only(count)
+            yield op, guess("limit", f"only looks at {edit.words}", "with no others", edit)
     types = {dtypes.get(value) for node in nodes for value in (*node.input, *node.output)}
     if "float64" in types:
         in_single = partial(widened, store=tests.runner.store, types=[TensorProto.DOUBLE])

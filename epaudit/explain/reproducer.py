@@ -58,6 +58,7 @@ def build_reproducer(runner: Runner, found: Finding, anonymous: bool) -> Reprodu
         engines = shown.judgement.run.engines if found.kind == "tactic" else None
         script, written = _write(runner, shown, wrong.on(shown.case.tested), right, engines)
         contents += ", with that build's engine and timings" * bool(engines)
+        contents += ", with your engine" * bool(wrong.engine)
         if found.provoked_by and not anonymous:
             whole = read_values(found.provoked_by.call.inputs)
             write_npz(script.with_name("trigger.npz"), [dict(_arrays(whole))])
@@ -89,7 +90,12 @@ def _contents(found: Finding) -> str:
 def _anonymous(runner: Runner, found: Finding) -> tuple[Finding, str]:
     source, whole = found.smallest, found.case.model.proto
     network, workload = source.case.model, source.case.workload
-    if whole is None or source.case.copy or found.ruling.side == "reference":
+    if (
+        whole is None
+        or source.case.copy
+        or source.target.engine
+        or found.ruling.side == "reference"
+    ):
         raise EpauditError("this fault cannot be checked again with random values")
     private = graph.input_dependents(whole.graph, through_shapes=False)
     given = source.target.backend.untied(source.target)
@@ -216,11 +222,8 @@ def _command(target: Target, model: str) -> str:
     """That audits the reproducer's own files."""
     precision = "fp32" if target.converts and target.traits.converts else target.precision
     words = ["epaudit", "compare", model, "--inputs", "inputs.npz"]
-    words += [
-        "-t",
-        f"{target.traits.name}:{precision}",
-        *["--binding"] * target.binding,
-    ]
+    flag, name = ("--engine", "model.engine") if target.engine else ("-t", target.traits.name)
+    words += [flag, f"{name}:{precision}", *["--binding"] * target.binding]
     for flag, values in (("-O", target.options), ("-S", target.session)):
         words += [part for key, value in values.items() for part in (flag, f"{key}={value}")]
     return shlex.join(words)

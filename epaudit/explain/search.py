@@ -42,6 +42,8 @@ def searched(
             search.run()
     else:
         search.look_inside()
+    if whole := [c.target.label for c in checks if not c.target.traits.takes_edits]:
+        search.gaps.missed.append(f"single nodes of {joined(whole)}")
     return search.checks, search.gaps
 
 
@@ -140,7 +142,9 @@ class _Search:
             self.known = case if source == "search" else self.known
             for position in clean:
                 target = self.checks[position].judgement.run.target.uncached
-                if case.workload.concurrency > 1 and target.traits.replays:
+                if case.workload.concurrency > 1 and (
+                    target.traits.replays or not target.traits.takes_threads
+                ):
                     continue
                 seen = check(self.runner, case, target)
                 if seen.verdict.fault and not (seen.failure and seen.failure.stage == "open"):

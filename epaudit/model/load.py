@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO
 
 from google.protobuf.message import DecodeError
 from msgspec import Struct
@@ -65,9 +66,14 @@ def load_model(path: Path) -> Model:
         raise EpauditError(f"{path} is a folder; give the .onnx file in it")
     try:
         with path.open("rb") as file:
-            head = file.read(64)
+            head, is_engine = file.read(64), engine_start(file) is not None
     except OSError as error:
         raise EpauditError(f"cannot read {path}: {error.strerror}; check the path") from error
+    if is_engine:
+        raise EpauditError(
+            f"{path} is a TensorRT engine; give the ONNX file that it was built from as MODEL, "
+            f"and add --engine {path}"
+        )
     if head[4:8] == b"ORTM":
         return Model(path.absolute(), None)
     try:
@@ -82,6 +88,15 @@ def load_model(path: Path) -> Model:
     graph.make_names_unique(proto.graph)
     graph.sort(proto.graph)
     return Model(path.absolute(), proto, data_files)
+
+
+def engine_start(file: BinaryIO) -> int | None:
+    """Where a TensorRT engine begins, if this is one. Ultralytics puts a length and JSON first."""
+    file.seek(0)
+    head = file.read(5)
+    start = 4 + int.from_bytes(head[:4], "little") if head[4:] == b"{" else 0
+    file.seek(start)
+    return start if file.read(4) in (b"ptrt", b"ftrt", b"vtrt") else None
 
 
 def data_names(path: Path) -> set[str]:

@@ -9,7 +9,7 @@ from onnx import ModelProto, NodeProto, TensorProto, defs, numpy_helper
 from epaudit.base import joined
 from epaudit.model import graph
 from epaudit.model.builder import Builder
-from epaudit.model.rewrites import Dtypes, Rewrite
+from epaudit.model.rewrites import Dtypes, Rewrite, in_form
 from epaudit.model.weights import to_array
 
 _INT32 = np.iinfo(np.int32)
@@ -78,3 +78,23 @@ def _in_int32(model: ModelProto, dtypes: Dtypes) -> ModelProto:
 
 
 IN_INT32 = Rewrite("int64 narrowed to int32", _in_int32)
+
+
+def best_boxes_only(count: int) -> Rewrite:
+    """NonMaxSuppression that looks at so many of each batch item's scores, the highest."""
+
+    def form(build: Builder, node: NodeProto, dtype: str) -> str:
+        boxes, scores, *others = [*node.input, "", "", ""][:5]
+        flat = build.op("Flatten", scores, axis=1)
+        width = build.op("Gather", build.op("Shape", flat), build.constant([1], "int64"))
+        best = build.op("TopK", flat, build.op("Min", width, build.constant([count], "int64")))
+        build.nodes[-1].output.append(build.fresh())
+        last = build.op("Gather", best, build.constant([[-1]], "int64"), axis=1)
+        lowest = build.constant([np.finfo(dtype).min], dtype)
+        kept = build.op("Where", build.op("Less", scores, last), lowest, scores)
+        stated = {each.name: each.i for each in node.attribute}
+        return build.op(
+            node.op_type, boxes, kept, *others[:2], others[2] or lowest, output="", **stated
+        )
+
+    return in_form(f"the best {count:,} boxes", "NonMaxSuppression", form)

@@ -30,8 +30,9 @@ def provider_versions(runtime: Runtime) -> dict[str, str]:
 
 
 def runtime_facts(runtime: Runtime) -> dict[str, str]:
+    is_ort = not runtime.package.startswith("tensorrt")
     return {
-        "ONNX Runtime": f"{runtime.package} {runtime.version}",
+        **({"ONNX Runtime": f"{runtime.package} {runtime.version}"} if is_ort else {}),
         **provider_versions(runtime),
         "Python": runtime.python,
         "numpy": runtime.numpy,

@@ -11,11 +11,13 @@ from epaudit.backends.profiles import profile_of
 from epaudit.base import ledger, progress, replace
 from epaudit.base.threads import Leave, staggered
 from epaudit.explain.copies.converter import examine_copy
+from epaudit.explain.engines import within_a_known_precision
 from epaudit.explain.examination import examine_graph
 from epaudit.explain.finding import Check, Gaps, IsNews
 from epaudit.explain.loops.steps import examine_loop
 from epaudit.explain.mending import set_right
 from epaudit.judge import Case, Judgement, judge
+from epaudit.judge.bounded import check_bounds
 from epaudit.judge.checks import run_on
 from epaudit.options import Options
 from epaudit.records import Verdict
@@ -42,6 +44,7 @@ def audit(
 ) -> Audited:
     """Nothing that a target does wrong is raised. Faults that are no news are not explained."""
     ledger.check()  # by now, all that the audit reads has been opened
+    check_bounds(runner, case, targets)
     progress.say(f"running {', '.join(target.label for target in targets)}")
     done: dict[str, Check] = {}
     for wave in waves(targets):
@@ -78,12 +81,15 @@ def _checked(runner: Runner, case: Case, alone: bool, asked: Target, leave: Leav
     def tried(target: Target) -> tuple[Judgement, Verdict]:
         run = _diagnosed(runner, measured(runner, case, target, alone))
         leave()  # the next target may run while this one is judged
-        seen = judge(runner, case, run)
+        seen = within_a_known_precision(runner, case, judge(runner, case, run))
         return seen, seen.verdict
 
     with progress.task(asked.label):
         progress.count("starting", 0, None)
-        if (start := asked.backend.ready(runner, asked.on(case.tested))).failure:
+        start = asked.backend.ready(runner, asked.on(case.tested))
+        if case.workload.concurrency > 1 and not (start.failure or asked.traits.takes_threads):
+            start = start.skipped("it is called from one thread", "leave out --concurrency")
+        if start.failure:
             found = Check(asked, Judgement(_diagnosed(runner, start)))
         else:
             target, calls = start.target, case.workload.samples

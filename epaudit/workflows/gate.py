@@ -12,7 +12,9 @@ from pathlib import Path
 
 from epaudit.backends import allowed
 from epaudit.backends.planning import BACKENDS, name_of_provider, parse_target, spelt, target_named
-from epaudit.base import EpauditError, hub, replace
+from epaudit.backends.tensorrt.backend import NATIVE
+from epaudit.backends.tensorrt.files import NAME as ENGINE
+from epaudit.base import EpauditError, hub, listed, replace
 from epaudit.base.privacy import HIDDEN, without_values
 from epaudit.options import Options
 from epaudit.records import Audit
@@ -21,12 +23,19 @@ from epaudit.workflows.upgrade.baseline import Baseline
 
 def admitted(baseline: Baseline, given: Options) -> Options:
     """The options of a verification: the user's own, over those of the baseline."""
-    targets = given.targets or list(baseline.targets.values())
+    engines = [label for label, spec in baseline.targets.items() if is_engine(spec)]
+    targets = given.targets or [spec for spec in baseline.targets.values() if not is_engine(spec)]
+    if engines and not (given.engine or given.targets):
+        raise EpauditError(
+            f"the baseline was recorded on {listed(engines)}, and loading an engine can run code "
+            "in it, so epaudit does not do that on a file's word. Give each as --engine FILE"
+        )
     reference = given.reference or baseline.reference
-    if not targets:
+    if not (targets or given.engine):
         raise EpauditError("the baseline has no target; give one with -t")
     names = (parse_target(spec).provider for spec in (*targets, reference))
-    known = (name for name in names if any(backend.name_of(name) for backend in BACKENDS))
+    known = [name for name in names if any(backend.name_of(name) for backend in BACKENDS)]
+    known += NATIVE.names() * bool(given.engine)
     options = {
         k: v for n in known for k, v in target_named(n, baseline.provider_options).options.items()
     }
@@ -73,6 +82,11 @@ def admitted(baseline: Baseline, given: Options) -> Options:
         known=baseline.known if given.known is None else given.known,
         max_slowdown=given.max_slowdown or baseline.max_slowdown,
     )
+
+
+def is_engine(spec: str) -> bool:
+    """Of a target in a baseline."""
+    return parse_target(spec).provider == ENGINE
 
 
 def shown(audit: Audit) -> Audit:

@@ -1,7 +1,6 @@
 """Turns one target's check into its record."""
 
 from collections.abc import Iterator
-from typing import Literal
 
 from epaudit.backends import Run, Runner
 from epaudit.base import replace
@@ -12,7 +11,7 @@ from epaudit.judge.checks import envelope_of
 from epaudit.judge.description import described
 from epaudit.model import graph
 from epaudit.options import Options
-from epaudit.records import Cause, Fault, Remedy, SampleResult, TargetResult, Verdict
+from epaudit.records import Cause, Culpable, Fault, Remedy, SampleResult, TargetResult, Verdict
 from epaudit.workflows.commands import command_for
 from epaudit.workflows.external import EXTERNAL
 
@@ -58,6 +57,8 @@ def result_of(runner: Runner, case: Case, each: Check, options: Options) -> Targ
         cause=faults[0].cause if faults else each.cause,
         culprit=faults[0].culprit if faults else each.culprit,
         faults=faults,
+        blame=faults[0].blame if faults else "",
+        source=faults[0].source if faults else None,
         nodes_checked=each.nodes_checked,
         node_errors=each.node_errors,
         builds=runner.builds[each.target.label],
@@ -94,12 +95,14 @@ def _fault(runner: Runner, case: Case, each: Check, found: Finding, options: Opt
         inputs="extreme" if found.source == "extreme" else "ordinary" if is_ours else "given",
         trigger=", in ".join(filter(None, (variation, found.trigger))),
         nearby=found.nearby,
-        command=command_for(runner, found, case.tested.source.path, each, options),
+        command=""
+        if each.target.engine
+        else command_for(runner, found, case.tested.source.path, each, options),
         cause=cause or (each.cause if each.is_given or not each.findings else None),
         culprit=culprit,
         remedy=_remedy(clean) if clean else None,
         sample=_sample(case, found.smallest.judgement.sample),
-        blame=_blame(found) if case.copy else "",
+        blame=_blame(found, each) if case.copy or each.target.engine else "",
     )
 
 
@@ -118,7 +121,10 @@ def _remedy(clean: Run) -> Remedy:
     )
 
 
-def _blame(found: Finding) -> Literal["", "converter", "provider"]:
+def _blame(found: Finding, each: Check) -> Culpable:
+    if each.target.engine and found.source != "converter":
+        is_rebuilt = not found.target.engine and found.kind not in ("reference", "shared")
+        return "engine" if found.kind == "engine" else "provider" if is_rebuilt else ""
     if found.kind in ("converter", "quantisation", "range") or (
         found.culprit and found.culprit.costs
     ):

@@ -19,8 +19,8 @@ from epaudit.generation.script import Script, Writer
 from epaudit.generation.vocabulary import Vocabulary
 from epaudit.generation.wiring import Wiring
 from epaudit.judge import Case
+from epaudit.judge.bounded import bounded_case
 from epaudit.judge.limits import Limits
-from epaudit.judge.samples import sample_case
 from epaudit.judge.suspects import flaws_in, suspects_of
 from epaudit.model.adapting import adapted, check_signatures, narrowed_to
 from epaudit.model.load import Model
@@ -92,8 +92,7 @@ def sampled(runner: Runner, subject: Subject, options: Options, one_more: bool =
     prompts and perhaps `one_more`, and every target is fed its tokens.
     """
     if not isinstance(subject.model.source, Export):
-        is_tied = any(target.is_tied for target in subject.targets)
-        case = completed(subject, sample_case(runner, subject.model, options, is_tied))
+        case = completed(subject, bounded_case(runner, subject.model, subject.targets, options))
         flaws = flaws_in(suspects_of(runner, case, pictures=False))
         case = replace(case, warnings=(*case.warnings, *flaws))
         return replace(case, given=external_runs(runner, case, options))

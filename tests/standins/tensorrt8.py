@@ -41,6 +41,12 @@ def misread(path):
             raise RuntimeError("TensorRT EP failed to create engine from network")
         if op == "ScatterND":
             del node.attribute[:]
+        elif op == "NonMaxSuppression":
+            bounds = ([0], [5000])
+            graph.initializer.extend(
+                numpy_helper.from_array(np.array(each), f"bound {each}") for each in bounds
+            )
+            then(node, "Slice", *(f"bound {each}" for each in bounds))
         elif op == "ReduceMean":
             del node.input[1:]
         elif op == "ReduceLogSumExp":

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 
+from epaudit.backends.advice import model_changes
 from epaudit.backends.ort.providers import provider_named
 from epaudit.backends.ort.settings import (
     DIMENSIONS,
@@ -17,13 +18,15 @@ from epaudit.backends.ort.settings import (
 from epaudit.backends.run import Run
 from epaudit.backends.runner import Runner
 from epaudit.backends.target import TF32, Target
-from epaudit.base import shape_text
 from epaudit.base.privacy import without_identity
 
 
 def advice(runner: Runner, faulty: Run, clean: Run) -> str:
     before, after = faulty.target, clean.target
-    steps = [*_settings(before, after), *_models(before, after)]
+    steps = [
+        *_settings(before, after),
+        *model_changes(before, after, "without the provider's fp16 option"),
+    ]
     left_out = (before.options.keys() - after.options.keys()) | (
         before.session.keys() - after.session.keys()
     )
@@ -73,18 +76,3 @@ def _settings(before: Target, after: Target) -> Iterator[str]:
     for item in filter(None, added.get(DIMENSIONS, "").split(",")):
         name, _, size = item.rpartition(":")
         yield f"options.add_free_dimension_override_by_name({json.dumps(name)}, {size})"
-
-
-def _models(before: Target, after: Target) -> Iterator[str]:
-    if words := [each.words for each in after.rewrites if each not in before.rewrites]:
-        yield f"{', and '.join(words)}, as `epaudit fix` does"
-    if after.keep is not None:
-        then = "" if before.converts else ", and run that without the provider's fp16 option"
-        yield f"epaudit.convert_to_fp16(model, 'fp16.onnx', keep={list(after.keep)}){then}"
-    if after.widened:
-        yield "epaudit.convert_to_fp32(model, 'fp32.onnx')"
-    if after.shapes:
-        fixed = ", ".join(
-            f"{name!r} at {shape_text(shape)}" for name, shape in after.shapes.items()
-        )
-        yield f"fix {fixed}, as python -m onnxruntime.tools.make_dynamic_shape_fixed does"

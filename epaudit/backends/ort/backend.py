@@ -32,11 +32,11 @@ from epaudit.backends.ort.settings import (
     variables_of,
 )
 from epaudit.backends.ort.starts import diagnosed, ready, refusal
-from epaudit.backends.ort.tensorrt import fused_layers, warnings_on
 from epaudit.backends.ort.vetting import private_keys, vetted
 from epaudit.backends.run import Call
 from epaudit.backends.runner import Runner
 from epaudit.backends.target import OWN, Environment, Target, Traits
+from epaudit.backends.tensorrt.evidence import fused_layers, warnings_on
 from epaudit.base import replace
 from epaudit.records import Runtime
 

@@ -1,4 +1,4 @@
-"""Shows a fault in ONNX Runtime. Needs only numpy and onnxruntime; case.json holds the settings.
+"""Shows a fault. Needs only numpy and the runtime that has it; case.json holds the settings.
 
 Exit code 1: the fault shows. 0: it is gone. 2: nothing is shown, since the run could not be made.
 """
@@ -62,24 +62,35 @@ def load(file: str) -> dict[str, Any]:
         return {n: a.astype(object) if a.dtype.kind == "U" else a for n, a in arrays.items()}
 
 
-def shows(case: dict[str, Any]) -> bool:
-    """Makes the calls. An exception other than the recorded one is passed on."""
+def session_class(case: dict[str, Any]) -> Any:
+    """Of ONNX Runtime, or of TensorRT's own API."""
+    sys.path.insert(0, str(HERE))
+    if case.get("runtime") == "tensorrt":
+        trt = importlib.import_module("trt_library").trt
+        print(trt.__name__, trt.__version__, flush=True)
+        return importlib.import_module("trt_session").Session
     import onnxruntime as ort
 
-    sys.path.insert(0, str(HERE))
-    session_module = importlib.import_module("session")
     print("onnxruntime", ort.__version__, flush=True)
-    feeds, expected = {file: load(file) for file in set(case["calls"])}, load("expected.npz")
-    model, provider = HERE / case["model"], case["providers"][0][0]
-    model.stat()
-    os.chdir(HERE)  # a timing cache, if there is one, is named from here
-    if not case["plugin"] and provider not in ort.get_available_providers():
-        raise RuntimeError(f"{provider} is not in this build")
+    if (
+        not case["plugin"]
+        and (name := case["providers"][0][0]) not in ort.get_available_providers()
+    ):
+        raise RuntimeError(f"{name} is not in this build")
     importlib.import_module("libraries").preload(ort, case["libraries"])
+    return importlib.import_module("session").Session
+
+
+def shows(case: dict[str, Any]) -> bool:
+    """Makes the calls. An exception other than the recorded one is passed on."""
+    session_of = session_class(case)
+    feeds, expected = {file: load(file) for file in set(case["calls"])}, load("expected.npz")
+    (model := HERE / case["model"]).stat()
+    os.chdir(HERE)  # a timing cache or an engine, if there is one, is named from here
     if "--stack" in sys.argv:
         importlib.import_module("stack").print_on_crash()
     try:
-        session = session_module.Session(str(model), case)
+        session = session_of(str(model), case)
         for start in range(0, len(case["calls"]), case["concurrency"]):
             files = case["calls"][start : start + case["concurrency"]]
             # Copies, which are freed after the call, as an application's inputs often are.

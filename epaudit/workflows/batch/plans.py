@@ -19,7 +19,7 @@ from epaudit.workflows.batch.jobs import Command, Job, Model, named_files
 from epaudit.workflows.batch.suites import read_suite
 from epaudit.workflows.upgrade.baseline import SUFFIX
 
-_FOR_ONE = ("bundle", "save_inputs", "against")
+_FOR_ONE = ("bundle", "save_inputs", "against", "engine")
 
 
 class Plan(Struct, frozen=True):
@@ -70,7 +70,7 @@ def plan_jobs(
 
 
 def _check_several(options: Options, model: Model | None, several: bool) -> None:
-    given = [key for key in _FOR_ONE[: 3 if several else 2] if getattr(options, key)]
+    given = [key for key in _FOR_ONE[: None if several else 2] if getattr(options, key)]
     for key in [*given, *["model"] * bool(several and model is not None)]:
         one = "one file; run the command on that alone" if several else "one machine"
         raise EpauditError(f"--{key.replace('_', '-')} is for {one}")

@@ -23,7 +23,7 @@ _LIMIT = float | dict[str, float]
 _KEYWORDS = spellings(Options, "record") | spellings(Options, "compare")
 _TYPES: dict[str, Any] = {
     **{name: each.kind for name, each in _KEYWORDS.items() if each.flag},
-    **dict.fromkeys(("targets", "inputs", "outputs", "custom_ops", "prompt"), _SEVERAL),
+    **dict.fromkeys(("targets", "inputs", "outputs", "custom_ops", "prompt", "engine"), _SEVERAL),
     "options": dict[str, _SETTING],
     "session": dict[str, _SETTING | list[str] | dict[str, int]],
     "shapes": dict[str, list[int]],
@@ -136,6 +136,8 @@ class _Reader:
             )
         if key in ("inputs", "outputs", "custom_ops"):
             return [self._source(key, each) for each in several]
+        if key == "engine":
+            return [self._beside(key, each) for each in several]
         if key == "prompt":
             return [
                 self._if_there(each) if each.lower().endswith(".wav") else each for each in several

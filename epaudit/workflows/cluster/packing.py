@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from epaudit.backends.planning import engine_parts
 from epaudit.base import replace
 from epaudit.generation.downloads import fetched
 from epaudit.generation.export import CONFIGS, TOKENIZER, Export, open_model
@@ -71,6 +72,11 @@ def packed(job: Job, path: Path | None) -> tuple[Parcel, Model, Model | None]:
         keywords[key] = list(map(parcel.add_source, getattr(options, key)))
     if options.custom_ops:
         keywords["custom_ops"] = list(map(parcel.add, options.custom_ops))
+    if options.engine:
+        keywords["engine"] = [
+            parcel.add(file).as_posix() + f":{precision}" * bool(precision) + f"@{env}" * bool(env)
+            for file, precision, env in map(engine_parts, options.engine)
+        ]
     for key in ("metric", "engine_cache"):
         if isinstance(value := keywords.get(key), str | os.PathLike):
             keywords[key] = parcel.add(Path(value))

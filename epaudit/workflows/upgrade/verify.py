@@ -138,6 +138,9 @@ class _Past:
             return name_of_provider(spec.provider), spec.precision, any_env or spec.env
 
         results = {result.target: result for result in self.baseline.audit.results}
+        if target.engine:  # one that was built again may have another name
+            engines = [name for name, spec in self.baseline.targets.items() if gate.is_engine(spec)]
+            return results[engines[0]] if len(engines) == 1 else results.get(target.label)
         for any_env, (label, spec) in itertools.product(
             (False, self.moved), self.baseline.targets.items()
         ):

@@ -1,0 +1,1 @@
+"""TensorRT without ONNX Runtime, and what its provider shares with that."""
