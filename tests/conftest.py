@@ -102,7 +102,7 @@ def nvml(monkeypatch):
     """Gives this process GPUs; with none, NVML fails as it does without a driver."""
 
     def install(*gpus, cuda=(), **quirks):
-        monkeypatch.setattr("epaudit.backends.gpus.cuda_devices", lambda: list(cuda))
+        monkeypatch.setattr("epaudit.backends.gpus.cuda_devices", lambda *_: list(cuda))
         quirks = quirks if gpus else {"unsupported": ["Init"]}
         monkeypatch.setattr("epaudit.backends.gpus.pynvml", fake_nvml(gpus, **quirks))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

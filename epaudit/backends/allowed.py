@@ -42,7 +42,7 @@ _SESSION = {
 }
 _OPTIONS = {
     **_each(
-        r"""cpu\.\w+ [\w-]+\.device_id
+        r"""cpu\.\w+ [\w-]+\.(device_id|ep_device)
         cuda\.(use_tf32|gpu_mem_limit|arena_extend_strategy|do_copy_in_default_stream|prefer_nhwc)
         cuda\.cudnn_conv(_algo_search|_use_max_workspace|1d_pad_to_nc1d) cuda\.fuse_conv_bias
         cuda\.(enable_cuda_graph|enable_skip_layer_norm_strict_mode|use_ep_level_unified_stream)

@@ -98,7 +98,7 @@ class Runner(Workspace):
     def capability(self, target: Target) -> int | None:
         """That of the target's GPU, as 86 for 8.6."""
         ids = (v for key, v in target.options.items() if key.endswith((".device_id", ".device")))
-        return self.graphics().capability(next(ids, "0"))
+        return self.graphics().capability(next(ids, "0"), target.environment.variables)
 
     def evaluator(self) -> Process:
         """What runs onnx.reference. It loads while other work goes on, if it is asked for early."""

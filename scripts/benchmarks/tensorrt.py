@@ -1,5 +1,6 @@
-"""epaudit on TensorRT's provider, beside Polygraphy on TensorRT. Each command is run once."""
+"""epaudit on TensorRT, beside Polygraphy on TensorRT. Each command is run once."""
 
+import itertools
 import shlex
 from collections.abc import Iterator
 
@@ -11,6 +12,8 @@ from benchmarks.bench import Bench, Row
 from benchmarks.polygraphy import polygraphy, write_inputs
 from epaudit.backends.environments import find_environment
 
+WAYS = ("tensorrt", "tensorrt-native")
+_RUNS = ((["--quick"], False), (["--quick"], True), ([], False))  # flags, and a warm cache
 BEHIND = "/encoder/layer.3/attention/output/LayerNorm/Add_1"
 
 
@@ -19,18 +22,14 @@ def tensorrt(bench: Bench) -> Iterator[Row]:
     python = find_environment(bench.env).python
     for name in ("minilm", "resnet50"):
         write_inputs(bench, model := bench.models / f"{name}.onnx")
-        audit = bench.compare(
-            model, "--env", python, "--inputs", "inputs.npz", "-t", "tensorrt:fp16"
-        )
+        audit = bench.compare(model, "--env", python, "--inputs", "inputs.npz")
         run = f"run {shlex.quote(str(model))} --trt --onnxrt --fp16 --load-inputs inputs.json"
-        for tool, command, warm in (
-            ("Polygraphy", polygraphy(python, f"{run} --input-shapes {_shapes(bench)}"), False),
-            ("epaudit --quick", [*audit, "--quick"], False),
-            ("epaudit --quick, warm", [*audit, "--quick"], True),
-            ("epaudit", audit, False),
-        ):
-            row = {"work": name, "tool": tool, **bench.once(command, warm=warm).cells()}
-            yield row | (bench.found() if "epaudit" in tool else {})
+        usage = bench.once(polygraphy(python, f"{run} --input-shapes {_shapes(bench)}"))
+        yield {"work": name, "tool": "Polygraphy", **usage.cells()}
+        for target, (flags, warm) in itertools.product(WAYS, _RUNS):
+            usage = bench.once([*audit, "-t", f"{target}:fp16", *flags], warm=warm)
+            tool = " ".join([target, *flags]) + ", warm" * warm
+            yield {"work": name, "tool": tool, **usage.cells(), **bench.found()}
 
 
 def tensorrt_culprit(bench: Bench) -> Iterator[Row]:
@@ -40,8 +39,10 @@ def tensorrt_culprit(bench: Bench) -> Iterator[Row]:
         _planted(onnx.load(bench.models / "minilm.onnx")), path := bench.folder / "planted.onnx"
     )
     write_inputs(bench, path)
-    audit = bench.compare(path, "--env", python, "--inputs", "inputs.npz", "-t", "tensorrt:tf32")
-    yield {"tool": "epaudit", **bench.once(audit).cells(), **bench.found()}
+    for target in WAYS:
+        audit = bench.compare(path, "--env", python, "--inputs", "inputs.npz")
+        usage = bench.once([*audit, "-t", f"{target}:tf32"])
+        yield {"tool": target, **usage.cells(), **bench.found()}
     check = "run polygraphy_debug.onnx --trt --onnxrt --tf32 --atol 0.02 --rtol 0.02"
     recipe = (
         "surgeon sanitize planted.onnx -o folded.onnx --fold-constants "

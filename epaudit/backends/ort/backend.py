@@ -110,5 +110,5 @@ class OnnxRuntime(Backend):
         return "its options name a cache of their own" * any("cache" in key for key in own)
 
 
-_GRAPHS = (".enable_cuda_graph", ".trt_cuda_graph_enable")
+_GRAPHS = (".enable_cuda_graph", ".trt_cuda_graph_enable", ".enableGraphCapture")
 ORT = OnnxRuntime()
