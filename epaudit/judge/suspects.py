@@ -137,11 +137,15 @@ def _pictures(call: Call, slot: Slot) -> tuple[bytes, ...]:
     array = np.nan_to_num(_value(call, slot.name), posinf=0, neginf=0)
     if array.ndim != 4 or not array.size:
         return ()
-    better, files = _unscrambled(array, slot), []
-    for picture in (_as_declared(array, slot), *(better[1:] if better else ())):
-        levels = (picture - picture.min()) / (np.ptp(picture) or 1)
-        pixels = (255 * (levels if levels.shape[2] == 3 else levels[..., 0])).astype(np.uint8)
-        (image := Image.fromarray(pixels)).thumbnail((_SIDE, _SIDE))
-        image.save(buffer := io.BytesIO(), "PNG")
-        files.append(buffer.getvalue())
-    return tuple(files)
+    better = _unscrambled(array, slot)
+    return tuple(map(png_of, (_as_declared(array, slot), *(better[1:] if better else ()))))
+
+
+def png_of(picture: Array) -> bytes:
+    """A small one, from black to white, of values by height, width and channel."""
+    picture = np.nan_to_num(picture.astype(np.float32), posinf=0, neginf=0).astype(float)
+    levels = (picture - picture.min()) / (np.ptp(picture) or 1)
+    pixels = (255 * (levels if levels.shape[2] == 3 else levels[..., 0])).astype(np.uint8)
+    (image := Image.fromarray(pixels)).thumbnail((_SIDE, _SIDE))
+    image.save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()

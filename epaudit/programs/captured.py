@@ -1,14 +1,36 @@
 """Reads the folder that `worker/capture` has written."""
 
+import json
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
+from epaudit.backends.ort.providers import known_provider
 from epaudit.backends.worker.capture.log import COUNTS
+from epaudit.base import replace
 
 Place = tuple[str, int, int]  # a device, an address and a number of bytes
+T = TypeVar("T")
+
+# Settings as the C API numbers them, and as the Python API names them. Defaults are left out.
+_NAMED: dict[str, dict[str, str | None]] = {
+    "graph_optimization_level": {
+        "0": "ORT_DISABLE_ALL",
+        "1": "ORT_ENABLE_BASIC",
+        "2": "ORT_ENABLE_EXTENDED",
+        "3": "ORT_ENABLE_LAYOUT",
+        "99": None,
+    },
+    "execution_mode": {"0": None, "1": "ORT_PARALLEL"},
+    "intra_op_num_threads": {"0": None},
+    "inter_op_num_threads": {"0": None},
+    "use_deterministic_compute": {"0": None},
+    "enable_mem_pattern": {"1": None},
+    "enable_cpu_mem_arena": {"1": None},
+}
 
 
 class CapturedCall(msgspec.Struct, frozen=True, eq=False):
@@ -32,7 +54,7 @@ class CapturedModel(msgspec.Struct, frozen=True):
     path: str | None  # None if it was given as bytes
     stamps: dict[str, list[int]]  # of its files, when it was opened
     copy: str
-    weights: str | None  # a values file of those that the application handed over itself
+    weights: tuple[str, ...]  # values files of those that the application handed over itself
 
 
 class Device(msgspec.Struct, frozen=True):
@@ -115,15 +137,35 @@ def close_sessions(folder: Path) -> None:
 def noted(folder: Path, name: str) -> list[str]:
     """One of the capture's lists."""
     file = folder / name
-    return file.read_text(encoding="utf-8").splitlines() if file.exists() else []
+    return file.read_text("utf-8", "replace").splitlines() if file.exists() else []
 
 
 def _session(folder: Path) -> CapturedSession:
     files = (f for f in folder.glob("[0-9]*.json") if f.with_suffix(".in").exists())
-    calls = (msgspec.json.decode(file.read_bytes(), type=CapturedCall) for file in files)
+    calls = (_read(file, CapturedCall) for file in files)
+    opening = _read(folder / "session.json", Opening)
     return CapturedSession(
         folder,
-        msgspec.json.decode((folder / "session.json").read_bytes(), type=Opening),
+        opening if opening.python else _in_pythons_words(opening),
         tuple(sorted(calls, key=lambda call: call.number)),
         *COUNTS.unpack((folder / "counts").read_bytes()),
+    )
+
+
+def _read(file: Path, kind: type[T]) -> T:
+    """Not msgspec's own parser, which refuses a path or a variable that is not UTF-8."""
+    return msgspec.convert(json.loads(file.read_bytes()), kind)
+
+
+def _in_pythons_words(opening: Opening) -> Opening:
+    def in_full(name: str) -> str:
+        known = known_provider(name)
+        return known.name if known else name.removesuffix("ExecutionProvider") + "ExecutionProvider"
+
+    settings = {key: _NAMED.get(key, {}).get(text, text) for key, text in opening.session.items()}
+    return replace(
+        opening,
+        asked=list({in_full(name): options for name, options in opening.asked}.items()),
+        ran=tuple(dict.fromkeys(map(in_full, opening.ran))),
+        session={key: text for key, text in settings.items() if text is not None},
     )

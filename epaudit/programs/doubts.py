@@ -30,18 +30,23 @@ def gaps_in(
         yield "No session was called; give the program some work."
 
 
-def why_nothing(folder: Path, has_failed: bool) -> str:
-    """The likely reason, and the next step."""
-    if not noted(folder, "python"):
-        return (
-            "no Python took up the capture. That is so for other languages, for python -I, -E "
-            f"and -S, for frozen programs, and in a container. There, {BY_HAND}"
-        )
+def why_nothing(folder: Path, has_failed: bool, unbuilt: str) -> str:
+    """The likely reason, and the next step. `unbuilt` says why there is no capture in C, if so."""
+    has_python = noted(folder, "python")
+    if unbuilt and not has_python:
+        return f"no Python took up the capture, and {unbuilt}"
     if has_failed:
         return "it failed before that. Make it run without epaudit first"
-    if not noted(folder, "onnxruntime"):
-        return f"it never imported onnxruntime. If it runs its model another way, {BY_HAND}"
+    if noted(folder, "onnxruntime"):
+        return (
+            "it loaded ONNX Runtime, and ended before it opened a model. Give it the arguments "
+            "that make it run one"
+        )
+    if has_python:
+        other = f", and {unbuilt}" if unbuilt else f". If it runs its model another way, {BY_HAND}"
+        return f"it never imported onnxruntime{other}"
     return (
-        "it imported onnxruntime, and ended before it loaded a model. Give it the arguments that "
-        "make it run one"
+        "it loaded no ONNX Runtime that the capture can see. That is so for one that is linked "
+        "statically or runs as WebAssembly, for python -I, -E and -S, for frozen programs, and "
+        f"in a container. Run epaudit inside the container, or {BY_HAND}"
     )

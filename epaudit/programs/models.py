@@ -14,7 +14,7 @@ from epaudit.model import graph
 from epaudit.model.load import Model, data_names, load_model
 from epaudit.model.signature import input_slots
 from epaudit.model.skeleton import point_at
-from epaudit.programs.captured import CapturedModel
+from epaudit.programs.captured import CapturedModel, Opening
 
 _GIVEN = "given-weights.bin"
 _INLINE_BYTES = 1 << 20  # larger ones go in that file, since a graph holds 2 GB at most
@@ -24,7 +24,17 @@ class Unchecked(EpauditError):
     """Nothing is wrong with a session, and yet it cannot be audited."""
 
 
-def model_of(runner: Runner, model: CapturedModel) -> Model:
+def model_of(runner: Runner, opening: Opening, named: Sequence[Path]) -> Model:
+    """Only its own runtime can run what was compiled, so one of the `named` files stands for it."""
+    model = _opened(runner, opening.model)
+    if not (model.proto and any(node.op_type == "EPContext" for node in model.proto.graph.node)):
+        return model
+    inputs = {slot.name for slot in input_slots(model.proto)}
+    outputs = {value.name for value in model.proto.graph.output}
+    return _behind(f"{model.path.name} was compiled for one provider", inputs, outputs, named)
+
+
+def _opened(runner: Runner, model: CapturedModel) -> Model:
     """The user's own file while that is unchanged, and otherwise the copy."""
     stamps = ((Path(file), stamp) for file, stamp in model.stamps.items())
     is_same = model.path and all(file.exists() and stamp_of(file) == was for file, was in stamps)
@@ -34,10 +44,10 @@ def model_of(runner: Runner, model: CapturedModel) -> Model:
             f"{model.path} changed after it was opened, and was too large to copy; leave it in "
             "place until the program ends"
         )
-    return load_model(_with_weights(runner, path, Path(model.weights)) if model.weights else path)
+    return load_model(_with_weights(runner, path, model.weights) if model.weights else path)
 
 
-def model_behind(what: str, inputs: Set[str], outputs: Set[str], named: Sequence[Path]) -> Model:
+def _behind(what: str, inputs: Set[str], outputs: Set[str], named: Sequence[Path]) -> Model:
     """Of those that --model names, the one with the inputs and outputs of something compiled."""
     if not named:
         raise Unchecked(f"{what}; name the ONNX file behind it with --model")
@@ -57,13 +67,13 @@ def model_behind(what: str, inputs: Set[str], outputs: Set[str], named: Sequence
     return fitting[0]
 
 
-def _with_weights(runner: Runner, path: Path, weights: Path) -> Path:
+def _with_weights(runner: Runner, path: Path, weights: Sequence[str]) -> Path:
     if (content := path.read_bytes())[4:8] == b"ORTM":
         raise EpauditError(
             f"{path.name} is in the .ort format, so the weights that the program added cannot be "
             "put into it; have the program open the .onnx file"
         )
-    proto, given = ModelProto.FromString(content), read_values(weights)
+    proto, given = ModelProto.FromString(content), read_values(map(Path, weights))
     (folder := runner.store.new_path("")).mkdir()
     for tensor in (each for each in graph.all_tensors(proto) if each.name in given):
         tensor.CopyFrom(numpy_helper.from_array(flatten(given[tensor.name]).array, tensor.name))

@@ -22,6 +22,7 @@ _MOST_THREADS = 8
 _OF_THE_PRECISION = re.compile(r"use_tf32|(trt|migraphx)_(fp|bf)16_enable")
 _OF_THE_CALLER = ("gpu_graph_id", "disable_synchronize_execution_providers")
 _OF_ADOPTED = re.compile(r"device_(id|type)|cuda_graph|trt_(fp|bf)16_enable")
+_IS_A_SWITCH = re.compile(r"_(enable|fallback|compatible)$|^trt_(force|dump|detailed|int8_use)_")
 _KIND_FOR = {"MAX_PERFORMANCE": "GPU", "MAX_EFFICIENCY": "NPU", "MIN_OVERALL_POWER": "NPU"}
 _CACHED = (".engine", ".profile", ".blob")
 
@@ -35,6 +36,8 @@ def options_given(opening: Opening, provider: str) -> dict[str, str]:
     elif key == "tensorrt" and not given:
         given = _from_variables(opening, "ORT_TENSORRT_", "trt_")
         given = {k.replace("trt_cache_path", "trt_engine_cache_path"): v for k, v in given.items()}
+    if key == "tensorrt" and not opening.python:  # the C API has numbers where Python's has words
+        given = {k: str(is_on(v)) if _IS_A_SWITCH.search(k) else v for k, v in given.items()}
     if key == "migraphx":
         switches = _from_variables(opening, "ORT_MIGRAPHX_", "migraphx_").items()
         given = given | {name: value for name, value in switches if name.endswith("_enable")}
@@ -46,9 +49,7 @@ def options_given(opening: Opening, provider: str) -> dict[str, str]:
 def _from_variables(opening: Opening, prefix: str, as_option: str) -> dict[str, str]:
     variables = (item for item in opening.variables.items() if item[0].startswith(prefix))
     found = {name.replace(prefix, as_option).lower(): value for name, value in variables}
-    return {
-        k: str(is_on(v)) if k.endswith(("_enable", "_fallback")) else v for k, v in found.items()
-    }
+    return {k: str(is_on(v)) if _IS_A_SWITCH.search(k) else v for k, v in found.items()}
 
 
 def _of_the_device(opening: Opening, provider: str) -> dict[str, str]:
@@ -92,6 +93,7 @@ def replay_of(
         env=environment.label or None,
         targets=[f"{provider.name}:{_precision(opening, plain, runner)}"],
         fp16=False,
+        against=None,
         options=given,
         session=settings,
         binding=_is_bindable(model) and any(call.binding for call in session.calls),

@@ -3,12 +3,13 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from epaudit.backends import Runner
 from epaudit.backends.planning import parse_target, target_named
 from epaudit.backends.worker.capture.imports import Capture, with_capture
-from epaudit.base import EpauditError, progress, replace
+from epaudit.base import EpauditError, counted, progress, replace
 from epaudit.base.privacy import redact
 from epaudit.base.text import BY_URGENCY, tally
 from epaudit.model.load import load_model
@@ -16,11 +17,15 @@ from epaudit.options import Options
 from epaudit.programs.captured import CapturedSession, close_sessions, noted, read_sessions
 from epaudit.programs.child import run_program, status_text
 from epaudit.programs.doubts import gaps_in, why_nothing
-from epaudit.programs.models import Unchecked
+from epaudit.programs.kept import PRIVATE, read_kept
+from epaudit.programs.models import Unchecked, model_of
+from epaudit.programs.native import native_library
+from epaudit.programs.pairs import Pairing
 from epaudit.programs.survivors import survivors
 from epaudit.records import Audit, ProgramAudit
+from epaudit.workflows.against import ALIKE, compared_with
 from epaudit.workflows.delivery import delivered, redacted
-from epaudit.workflows.kept import PRIVATE, copy_model, free_stem, keep_calls, prepare_folder
+from epaudit.workflows.kept import copy_model, free_stem, keep_calls, prepare_folder
 from epaudit.workflows.session import audit_session
 from epaudit.workflows.upgrade.baseline import SUFFIX
 from epaudit.workflows.upgrade.record import has_run, save_baseline
@@ -34,6 +39,7 @@ class Program:
         for spec in (*options.targets, options.reference or "cpu"):
             target_named(parse_target(spec).provider, {})
         self.folders = [folder for folder in (options.output, options.keep) if folder]
+        self.kept = read_kept(options.against) if options.against else []
         for path in options.model:
             load_model(path).editable_graph()
         for folder in self.folders:
@@ -41,12 +47,20 @@ class Program:
         (folder := runner.store.new_path(".capture")).mkdir()
         self.folder = folder
         self.setting = f"{options.max_calls},{int(options.max_megabytes * 1e6)},{folder}"
+        self.library, self.unbuilt = "", ""  # the capture in C, or why there is none
+        try:
+            self.library = str(native_library())
+        except EpauditError as why:
+            self.unbuilt = redact(str(why))
         self.status: int | None = None
         self.stopped = False
         self.left: list[str] = []  # the processes that have outlived it
 
     def run(self, command: Sequence[str]) -> None:
-        self.status, self.stopped = run_program(command, with_capture(os.environ, self.setting))
+        if self.unbuilt and command and not Path(command[0]).name.startswith("python"):
+            progress.say(f"only Python will be seen: {self.unbuilt}")
+        variables = with_capture(os.environ, self.setting, self.library)
+        self.status, self.stopped = run_program(command, variables)
         self.left = survivors(self.folder)
         if self.left:
             close_sessions(self.folder)
@@ -54,7 +68,7 @@ class Program:
     @contextmanager
     def here(self) -> Iterator[None]:
         """Capture this process, and those that it starts."""
-        inside = with_capture(os.environ, self.setting)
+        inside = with_capture(os.environ, self.setting, self.library)
         before = {n: os.environ.get(n) for n, value in inside.items() if os.environ.get(n) != value}
         os.environ.update(inside)
         (capture := Capture(self.setting)).start()
@@ -69,16 +83,21 @@ class Program:
         """A session that cannot be audited does not stop the rest."""
         sessions, audits, errors = read_sessions(self.folder), list[Audit](), dict[str, str]()
         gaps = list(gaps_in(self.folder, sessions, self.left))
+        pairing = Pairing(self.kept, set(self._hashes(sessions))) if self.kept else None
         for number, session in enumerate(sessions, 1):
             progress.say(f"session {number} of {len(sessions)}: {session.name}")
             try:
-                audits.append(self._audited(session, is_first=not any(a.bundle for a in audits)))
+                audits.append(self._audited(session, pairing, not any(a.bundle for a in audits)))
             except Unchecked as why:
                 gaps.append(f"Session {number} was not checked: {redact(str(why))}.")
             except EpauditError as error:
                 name, reason = f"session {number} ({session.name})", redact(str(error))
                 anonymous = f"session {number}", "it is unusable; the reason is withheld"
                 errors.update([anonymous if self.options.anonymize else (name, reason)])
+        if pairing and audits and (left := pairing.left_over()):
+            gaps.append(
+                f"{counted(left, 'call')} of the kept program could not be paired; {ALIKE}."
+            )
         if gaps and self.options.anonymize:
             gaps = ["Not all of the program was checked; the reason is withheld."]
         codes = Counter([*(audit.exit_code for audit in audits), *[2] * len(errors)])
@@ -93,10 +112,18 @@ class Program:
             conclusion=" ".join([*counts, *doubts, *self._left_out()]),
         )
 
-    def _audited(self, session: CapturedSession, is_first: bool) -> Audit:
+    def _hashes(self, sessions: Sequence[CapturedSession]) -> Iterator[str]:
+        for session in sessions:
+            with suppress(EpauditError):  # its audit will say that
+                yield model_of(self.runner, session.opening, self.options.model).info.sha256
+
+    def _audited(self, session: CapturedSession, pairing: Pairing | None, is_first: bool) -> Audit:
         runner = self.runner
         runner.builds.clear()
-        audited, audit, options = audit_session(runner, session, self.status, self.options)
+        audited, audit, options, calls = audit_session(runner, session, self.status, self.options)
+        if pairing:
+            progress.say("comparing the two programs")
+            audited, audit = compared_with(runner, pairing, calls, audited, audit, options)
         audit = redacted(runner, audited, self._with_status(audit))
         model = audited.case.model.source
         stem = free_stem(session.name, self.folders)
@@ -108,7 +135,7 @@ class Program:
             )
             path.chmod(PRIVATE)
         if options.keep:
-            keep_calls(options.keep, stem, session, None if lasts else model)
+            keep_calls(options.keep, stem, calls, None if lasts else model)
         is_bundled = is_first and any(result.verdict.needs_explaining for result in audit.results)
         return delivered(
             runner, audited, audit, options if is_bundled else replace(options, bundle=None)
@@ -129,7 +156,7 @@ class Program:
             yield f"The program {status_text(self.status or 0)}."
         yield from gaps
         if not (sessions or gaps):
-            why = why_nothing(self.folder, bool(has_failed))
+            why = why_nothing(self.folder, bool(has_failed), self.unbuilt)
             yield f"No session was opened, so nothing was checked: {why}."
 
     def _left_out(self) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from epaudit.backends import Call, Failure, Run, Runner, Target, Workload, logs
 from epaudit.backends.planning import name_of_provider, parse_target, plan_targets
@@ -11,16 +12,15 @@ from epaudit.explain.finding import Check
 from epaudit.judge import Case, Judgement, judge
 from epaudit.judge.samples import stored_case
 from epaudit.judge.suspects import suspects_of
-from epaudit.model.load import Model
 from epaudit.model.randomness import random_nodes
-from epaudit.model.signature import input_slots
 from epaudit.options import Options
 from epaudit.programs.blame import with_blame
 from epaudit.programs.calling import cause_of_calling
 from epaudit.programs.captured import CapturedCall, CapturedSession
 from epaudit.programs.child import is_crash, status_text
 from epaudit.programs.fallbacks import fallbacks
-from epaudit.programs.models import model_behind, model_of
+from epaudit.programs.kept import KeptSession, kept_of
+from epaudit.programs.models import model_of
 from epaudit.programs.refills import refill_warnings, seen_inputs
 from epaudit.programs.replay import replay_of
 from epaudit.programs.runtimes import environment_of
@@ -30,11 +30,18 @@ from epaudit.workflows.subject import Subject, completed, plan_subject, sampled
 from epaudit.workflows.summary import summarised
 
 
+class SessionAudit(NamedTuple):
+    audited: Audited
+    audit: Audit
+    options: Options  # that a baseline of it needs
+    calls: KeptSession
+
+
 def audit_session(
     runner: Runner, session: CapturedSession, status: int | None, given: Options
-) -> tuple[Audited, Audit, Options]:
-    """Also gives the options that a baseline of it needs. `status` is the program's."""
-    model = _with_a_reference(model_of(runner, session.opening.model), given)
+) -> SessionAudit:
+    """`status` is the program's."""
+    model = model_of(runner, session.opening, given.model)
     environment, warnings = environment_of(runner, session.opening)
     options = replay_of(runner, session, model, environment, given)
     subject = plan_subject(runner, model, None, options)
@@ -51,16 +58,9 @@ def audit_session(
     suspects = () if case.generated else suspects_of(runner, case, options.pictures)
     settings = {key: v for each in audited.checks for key, v in each.target.options.items()}
     found = with_blame(found, session, suspects, twin.target.label, refused)
-    return audited, found, replace(options, options=settings)
-
-
-def _with_a_reference(model: Model, options: Options) -> Model:
-    """Only its own provider can run a compiled graph, so the model behind that stands in."""
-    if not (model.proto and any(node.op_type == "EPContext" for node in model.proto.graph.node)):
-        return model
-    inputs, outputs = input_slots(model.proto), model.proto.graph.output
-    names = {each.name for each in inputs}, {each.name for each in outputs}
-    return model_behind(f"{model.path.name} was compiled for one provider", *names, options.model)
+    seen = {call.number: one.inputs[0] for call, one in zip(usable, case.samples, strict=False)}
+    kept = kept_of(session, case, twin.target.precision, seen)
+    return SessionAudit(audited, found, replace(options, options=settings), kept)
 
 
 def _added(runner: Runner, subject: Subject, replay: Options, given: Options) -> list[Target]:

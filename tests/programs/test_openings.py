@@ -137,7 +137,7 @@ def test_a_session_is_judged_at_the_precision_that_it_computes_in(
 ):
     name = f"{provider}ExecutionProvider"
     opening = Opening(
-        CapturedModel(None, {}, "", None),
+        CapturedModel(None, {}, "", ()),
         *([(name, options)], {}, [], "1.32.0", "", "", variables, [], 1),
         ran=(name,),
     )

@@ -18,15 +18,24 @@ if TYPE_CHECKING:
     from typing import Any
 
 VARIABLE = "EPAUDIT_CAPTURE"  # the most calls of a session, the most bytes, and the folder
+LIBRARY = "EPAUDIT_CAPTURE_LIBRARY"  # for programs on the C API, if it could be built
 SITE = join(dirname(__file__), "site")
+_ANY_ORDER = "verify_asan_link_order=0"
 _MOST_PROBLEMS = 64
 
 
-def with_capture(variables: Mapping[str, str], setting: str) -> dict[str, str]:
-    """The variables under which a Python process is captured."""
+def with_capture(variables: Mapping[str, str], setting: str, library: str) -> dict[str, str]:
+    """The variables under which a process is captured."""
     paths = [path for path in variables.get("PYTHONPATH", "").split(os.pathsep) if path != SITE]
     search = os.pathsep.join([SITE, *paths] if any(paths) else [SITE])
-    return {"ORT_DISABLE_TELEMETRY": "1", **variables, VARIABLE: setting, "PYTHONPATH": search}
+    ours = {VARIABLE: setting, "PYTHONPATH": search}
+    if library:  # last, since an allocator or a sanitiser must be first
+        theirs = variables.get("LD_PRELOAD", "").replace(":", " ").split()
+        ours |= {LIBRARY: library, "LD_PRELOAD": ":".join(dict.fromkeys([*theirs, library]))}
+        # A program that links AddressSanitizer would refuse to start after any other library.
+        checks = variables.get("ASAN_OPTIONS", "")
+        ours["ASAN_OPTIONS"] = checks if _ANY_ORDER in checks else f"{checks}:{_ANY_ORDER}"
+    return {"ORT_DISABLE_TELEMETRY": "1", **variables, **ours}
 
 
 class Capture:
@@ -36,7 +45,7 @@ class Capture:
         calls, size, self.folder = setting.split(",", 2)
         self.setting, self.most_calls, self.most_bytes = setting, int(calls), int(size)
         self.undo: list[Callable[[], object]] = []
-        self._problems = 0
+        self._library, self._problems = os.environ.get(LIBRARY, ""), 0
         self._awaited = {"onnxruntime": self._onnxruntime, "subprocess": self._subprocess}
 
     def start(self) -> None:
@@ -103,7 +112,8 @@ class Capture:
             def __init__(process: object, *arguments: Any, **keywords: Any) -> None:
                 with suppress(Exception):
                     if (given := keywords.get("env")) is not None and given.get(VARIABLE) != "":
-                        keywords["env"] = with_capture(given, given.get(VARIABLE, self.setting))
+                        setting = given.get(VARIABLE, self.setting)
+                        keywords["env"] = with_capture(given, setting, self._library)
                 init(process, *arguments, **keywords)
 
             return __init__

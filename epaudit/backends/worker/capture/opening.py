@@ -143,13 +143,13 @@ def _weights_folder(ort: Any, model: Any, options: Any) -> str | None:
     return None
 
 
-def _given_weights(root: Path, calls: Any) -> str | None:
+def _given_weights(root: Path, calls: Any) -> list[str]:
     """Saves the tensors that the application handed over, under a name that follows from them."""
     given = dict(calls("add_initializer"))
     for names, values in calls("add_external_initializers"):
         given.update(zip(names, values))
     if not given:
-        return None
+        return []
     weights = {name: read(value, value.data_type(), None) for name, value in given.items()}
     digest = hashlib.sha256()
     for name, value in weights.items():
@@ -159,7 +159,7 @@ def _given_weights(root: Path, calls: Any) -> str | None:
     if not (path := root / f"weights-{digest.hexdigest()[:16]}").exists():
         wire.write(unfinished := root / f"unfinished-{os.urandom(8).hex()}", weights)
         unfinished.replace(path)
-    return str(path)
+    return [str(path)]
 
 
 def _unusual_paths(runtime: Any) -> list[str]:
