@@ -39,14 +39,15 @@ def with_blame(
         own = replace(own, cause=replay.cause, culprit=replay.culprit, faults=replay.faults)
     others = [replace(r, notes=tuple(n for n in r.notes if n != IGNORES)) for r in others]
     fell_back = any(r.required and "the application asked" in r.reason for r in others)
-    blame = _blame(own, replay, fell_back or replay.verdict is Verdict.SKIPPED)
+    is_engine = bool(session.opening.engine)
+    blame = _blame(own, replay, fell_back or (replay.verdict is Verdict.SKIPPED and not is_engine))
     flawed = flaws_in(suspects)
     unchecked = list(_unchecked(session, refused))
     opening, code = session.opening, audit.exit_code or 3 * bool(unchecked)
     head, words = audit.conclusion.split(" ", 1) if code else audit.conclusion.split(": ", 1)
     head = "Inconclusive." if code != audit.exit_code else head if code else f"{head}:"
     closing = [
-        _WORDS[blame],
+        _WORDS[blame].replace("provider", "engine") if is_engine else _WORDS[blame],
         *["An input looks wrong, though."] * (blame == "none" and bool(flawed)),
     ]
     closing += ["Some calls were not checked."] * bool(unchecked)
@@ -56,7 +57,13 @@ def with_blame(
         results=(own, *others),
         exit_code=code,
         conclusion=" ".join(filter(None, [head, words, *closing])),
-        warnings=(*audit.warnings, *flawed, *unchecked, *_errors(session, own)),
+        warnings=(
+            *audit.warnings,
+            *flawed,
+            *unchecked,
+            *_errors(session, own),
+            *_other_mistakes(session, own),
+        ),
         notes=(*audit.notes, *[_ADOPTED] * opening.adopted),
         coverage=replace(covered, not_checked=(*_left_out(session), *covered.not_checked)),
         fingerprint=replace(audit.fingerprint, variables=relevant_variables(opening.variables)),
@@ -108,6 +115,13 @@ def _errors(session: CapturedSession, own: TargetResult) -> Iterator[str]:
         yield f"call {raised[0].number} raised: {logs.gist(raised[0].error or '')}"
     if session.opening.error and own.verdict is not Verdict.FAILED:
         yield f"opening the session raised: {logs.gist(session.opening.error)}"
+
+
+def _other_mistakes(session: CapturedSession, own: TargetResult) -> Iterator[str]:
+    """Those that are not the cause of a fault."""
+    first = {(m.kind, m.fix): m for call in reversed(session.calls) for m in call.mistakes}
+    cause = own.cause.summary if own.cause else ""
+    yield from (f"{m.evidence}; {m.fix}" for m in first.values() if m.evidence not in cause)
 
 
 def _left_out(session: CapturedSession) -> Iterator[str]:

@@ -10,7 +10,7 @@ from epaudit.judge import Case, Judgement, judge
 from epaudit.programs.captured import CapturedCall, Place
 from epaudit.records import Cause, Experiment
 
-KINDS = ("rebound", "overlap", "changed-input", "stale-result")
+KINDS = ("rebound", "overlap", "changed-input", "stale-result", "type", "strides", "size")
 
 Found = tuple[str, str, str]  # the kind, the evidence and the fix
 
@@ -42,16 +42,25 @@ def cause_of_calling(
 ) -> Cause | None:
     """None if the replay is wrong wherever the application is. The replay has tested each fix."""
     right = {sample for sample, score in replay.by_sample.items() if not score.verdict.fault}
+    right |= {sample for sample, call in enumerate(calls) if call.mistakes and replay.failure}
     wrong = [n for n, score in got.by_sample.items() if score.verdict.fault and n in right]
     if not wrong:
         return None
-    steps: tuple[Callable[[_Wrong], Found | None], ...] = (_graph, _overlap, _changed, _stale)
+    steps: list[Callable[[_Wrong], Found | None]] = [_noted, _graph, _overlap, _changed, _stale]
     suspects = (_Wrong(runner, case, got.run, calls, sample) for sample in wrong[:4])
     unknown = "unknown", "the same settings and calls are right on a new session", ""
     kind, summary, fix = next(filter(None, (s(w) for w in suspects for s in steps)), unknown)
     change = "the same calls, each on its own fixed buffers" if fix else "the same calls again"
     tried = Experiment(change=change, outcome="cured")
     return Cause(kind=kind, summary=summary, fix=fix, experiments=(tried,))
+
+
+def _noted(wrong: _Wrong) -> Found | None:
+    if not (mistakes := wrong.call.mistakes):
+        return None
+    evidence = "; ".join(each.evidence for each in mistakes)
+    fixes = "; ".join(dict.fromkeys(each.fix for each in mistakes))
+    return mistakes[0].kind, f"in call {wrong.call.number}, {evidence}", fixes
 
 
 def _graph(wrong: _Wrong) -> Found | None:

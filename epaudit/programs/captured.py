@@ -33,6 +33,14 @@ _NAMED: dict[str, dict[str, str | None]] = {
 }
 
 
+class Mistake(msgspec.Struct, frozen=True):
+    """In how a tensor was handed to an engine. The call's files have it as the program held it."""
+
+    kind: str
+    evidence: str
+    fix: str
+
+
 class CapturedCall(msgspec.Struct, frozen=True, eq=False):
     """One call that was kept. Calls are counted from 1."""
 
@@ -45,6 +53,7 @@ class CapturedCall(msgspec.Struct, frozen=True, eq=False):
     changed: tuple[str, ...] = ()  # inputs that were others after the call than before
     fresh: tuple[str, ...] = ()  # inputs that were bound since the call before
     refilled: tuple[str, ...] = ()  # those of them that held other values then
+    mistakes: tuple[Mistake, ...] = ()
     binding: int | None = None
     ended: bool = False
     error: str | None = None
@@ -66,6 +75,14 @@ class Device(msgspec.Struct, frozen=True):
     metadata: dict[str, str] = {}
 
 
+class Engine(msgspec.Struct, frozen=True):
+    """Of TensorRT. A session's model is then this, and the user names the graph."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    device: int
+
+
 class Opening(msgspec.Struct, frozen=True):
     model: CapturedModel
     asked: list[tuple[str, dict[str, str]]]
@@ -77,6 +94,7 @@ class Opening(msgspec.Struct, frozen=True):
     variables: dict[str, str]
     paths: list[str]
     process: int
+    engine: Engine | None = None
     package: str = ""  # that the runtime was installed as
     policy: str = ""  # by which the runtime was to pick the device
     devices: tuple[Device, ...] = ()  # all that there were, if a policy or the program picked one

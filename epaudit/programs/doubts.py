@@ -37,16 +37,16 @@ def why_nothing(folder: Path, has_failed: bool, unbuilt: str) -> str:
         return f"no Python took up the capture, and {unbuilt}"
     if has_failed:
         return "it failed before that. Make it run without epaudit first"
-    if noted(folder, "onnxruntime"):
-        return (
-            "it loaded ONNX Runtime, and ended before it opened a model. Give it the arguments "
-            "that make it run one"
-        )
+    for name, runtime in (("onnxruntime", "ONNX Runtime"), ("tensorrt", "TensorRT")):
+        if noted(folder, name):
+            return (
+                f"it loaded {runtime}, and ran no model. Give it the arguments that make it run one"
+            )
     if has_python:
         other = f", and {unbuilt}" if unbuilt else f". If it runs its model another way, {BY_HAND}"
-        return f"it never imported onnxruntime{other}"
+        return f"it never imported onnxruntime or tensorrt{other}"
     return (
         "it loaded no ONNX Runtime that the capture can see. That is so for one that is linked "
-        "statically or runs as WebAssembly, for python -I, -E and -S, for frozen programs, and "
-        f"in a container. Run epaudit inside the container, or {BY_HAND}"
+        "statically or runs as WebAssembly, for TensorRT in C++, for python -I, -E and -S, for "
+        f"frozen programs, and in a container. Run epaudit inside the container, or {BY_HAND}"
     )

@@ -1,12 +1,13 @@
 """The model that a session really ran: with the weights that it was given, or uncompiled."""
 
 import shutil
-from collections.abc import Sequence, Set
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from onnx import ModelProto, numpy_helper
 
 from epaudit.backends import Runner, read_values
+from epaudit.backends.planning import plan_network
 from epaudit.backends.worker.capture.models import stamp_of
 from epaudit.base import EpauditError, listed
 from epaudit.judge.spread import flatten
@@ -14,7 +15,10 @@ from epaudit.model import graph
 from epaudit.model.load import Model, data_names, load_model
 from epaudit.model.signature import input_slots
 from epaudit.model.skeleton import point_at
-from epaudit.programs.captured import CapturedModel, Opening
+from epaudit.options import Options
+from epaudit.programs.captured import CapturedModel, CapturedSession
+from epaudit.programs.engines import as_the_model_has
+from epaudit.programs.refills import distance_from
 
 _GIVEN = "given-weights.bin"
 _INLINE_BYTES = 1 << 20  # larger ones go in that file, since a graph holds 2 GB at most
@@ -24,14 +28,18 @@ class Unchecked(EpauditError):
     """Nothing is wrong with a session, and yet it cannot be audited."""
 
 
-def model_of(runner: Runner, opening: Opening, named: Sequence[Path]) -> Model:
-    """Only its own runtime can run what was compiled, so one of the `named` files stands for it."""
-    model = _opened(runner, opening.model)
+def model_of(runner: Runner, session: CapturedSession, options: Options) -> Model:
+    """Only its own runtime can run what was compiled, so a file of --model stands for that."""
+    if engine := session.opening.engine:
+        what = "it is a TensorRT engine"
+        return _behind(runner, session, what, engine.inputs, engine.outputs, options)
+    model = _opened(runner, session.opening.model)
     if not (model.proto and any(node.op_type == "EPContext" for node in model.proto.graph.node)):
         return model
-    inputs = {slot.name for slot in input_slots(model.proto)}
-    outputs = {value.name for value in model.proto.graph.output}
-    return _behind(f"{model.path.name} was compiled for one provider", inputs, outputs, named)
+    inputs = [slot.name for slot in input_slots(model.proto)]
+    outputs = [value.name for value in model.proto.graph.output]
+    what = f"{model.path.name} was compiled for one provider"
+    return _behind(runner, session, what, inputs, outputs, options)
 
 
 def _opened(runner: Runner, model: CapturedModel) -> Model:
@@ -47,24 +55,36 @@ def _opened(runner: Runner, model: CapturedModel) -> Model:
     return load_model(_with_weights(runner, path, model.weights) if model.weights else path)
 
 
-def _behind(what: str, inputs: Set[str], outputs: Set[str], named: Sequence[Path]) -> Model:
-    """Of those that --model names, the one with the inputs and outputs of something compiled."""
-    if not named:
+def _behind(
+    runner: Runner,
+    session: CapturedSession,
+    what: str,
+    inputs: Collection[str],
+    outputs: Collection[str],
+    options: Options,
+) -> Model:
+    """Of several with those inputs and outputs, the one that answers most like the program."""
+    if not options.model:
         raise Unchecked(f"{what}; name the ONNX file behind it with --model")
 
     def fits(model: Model) -> bool:
-        slots = input_slots(proto := model.editable_graph())
-        needs = {slot.name for slot in slots if not slot.overridable}
-        return needs == inputs and outputs <= {value.name for value in proto.graph.output}
+        graph = model.editable_graph().graph
+        has_inputs = set(inputs) <= {value.name for value in graph.input}
+        return has_inputs and set(outputs) <= {value.name for value in graph.output}
 
-    fitting = list(filter(fits, map(load_model, dict.fromkeys(named))))
-    if len(fitting) != 1:
+    def distance(model: Model) -> float:
+        if not (call := next((each for each in session.calls if each.outputs), None)):
+            return 0
+        given = runner.save(as_the_model_has(model, read_values(session.inputs(call)), True))
+        got = as_the_model_has(model, read_values(session.outputs(call)), False)
+        return distance_from(runner, plan_network(runner, model, options), given, got)
+
+    if not (fitting := list(filter(fits, map(load_model, dict.fromkeys(options.model))))):
         raise Unchecked(
-            f"{what}, and {len(fitting) or 'none'} of the files of --model "
-            f"{'take' if fitting else 'takes'} {listed(sorted(inputs))} and "
-            f"{'give' if fitting else 'gives'} {listed(sorted(outputs))}; name one that does"
+            f"{what}, and no file of --model takes {listed(inputs)} and gives "
+            f"{listed(outputs)}; name the one that does"
         )
-    return fitting[0]
+    return min(fitting, key=distance) if fitting[1:] else fitting[0]
 
 
 def _with_weights(runner: Runner, path: Path, weights: Sequence[str]) -> Path:

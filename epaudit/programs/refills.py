@@ -14,6 +14,7 @@ from epaudit.backends.ort.providers import CPU
 from epaudit.backends.values import read_value
 from epaudit.base import listed
 from epaudit.judge.spread import flatten, identical, measure
+from epaudit.model.values import Values
 from epaudit.programs.captured import CapturedCall, CapturedSession
 
 _TRIED_APART = 3  # inputs. Of more, either all were copied or none
@@ -34,14 +35,16 @@ def seen_inputs(
         for copied in combinations(names, size)
     ]
 
-    def distance(file: Path) -> float:
-        if (run := runner.run(model.reference, Workload((Call((file,)),)))).failure:
-            return math.inf
-        right = read_values(run.outputs[0], got)
-        errors = [measure(flatten(right[name]), flatten(got[name])).relative for name in right]
-        return sum(math.inf if error is None else error for error in errors)
+    return min([at_the_call, *files], key=lambda file: distance_from(runner, model, file, got))
 
-    return min([at_the_call, *files], key=distance)
+
+def distance_from(runner: Runner, model: Network, inputs: Path, got: Values) -> float:
+    """How far some outputs are from the reference's for these inputs."""
+    if (run := runner.run(model.reference, Workload((Call((inputs,)),)))).failure:
+        return math.inf
+    right = read_values(run.outputs[0], got)
+    errors = [measure(flatten(right[name]), flatten(got[name])).relative for name in right]
+    return sum(math.inf if error is None else error for error in errors)
 
 
 def refill_warnings(

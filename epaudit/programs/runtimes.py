@@ -25,6 +25,8 @@ def environment_of(runner: Runner, opening: Opening) -> tuple[Environment, list[
         if opening.paths:
             search = [*opening.paths, os.environ.get("PYTHONPATH", "")]
             theirs["PYTHONPATH"] = os.pathsep.join(filter(None, search))
+    elif opening.engine:
+        found, warnings = OWN, []
     else:  # it has no Python, or one that was made for that run alone
         found, warnings = _with_its_release(runner, opening)
     differing = {name: value for name, value in theirs.items() if os.environ.get(name) != value}

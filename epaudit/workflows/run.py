@@ -115,7 +115,7 @@ class Program:
     def _hashes(self, sessions: Sequence[CapturedSession]) -> Iterator[str]:
         for session in sessions:
             with suppress(EpauditError):  # its audit will say that
-                yield model_of(self.runner, session.opening, self.options.model).info.sha256
+                yield model_of(self.runner, session, self.options).info.sha256
 
     def _audited(self, session: CapturedSession, pairing: Pairing | None, is_first: bool) -> Audit:
         runner = self.runner

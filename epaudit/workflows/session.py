@@ -8,6 +8,7 @@ from epaudit.backends import Call, Failure, Run, Runner, Target, Workload, logs
 from epaudit.backends.planning import name_of_provider, parse_target, plan_targets
 from epaudit.backends.values import manifest_inputs
 from epaudit.base import EpauditError, progress, replace
+from epaudit.explain.engines import within_a_known_precision
 from epaudit.explain.finding import Check
 from epaudit.judge import Case, Judgement, judge
 from epaudit.judge.samples import stored_case
@@ -18,6 +19,7 @@ from epaudit.programs.blame import with_blame
 from epaudit.programs.calling import cause_of_calling
 from epaudit.programs.captured import CapturedCall, CapturedSession
 from epaudit.programs.child import is_crash, status_text
+from epaudit.programs.engines import convert_calls, engine_replay
 from epaudit.programs.fallbacks import fallbacks
 from epaudit.programs.kept import KeptSession, kept_of
 from epaudit.programs.models import model_of
@@ -41,15 +43,22 @@ def audit_session(
     runner: Runner, session: CapturedSession, status: int | None, given: Options
 ) -> SessionAudit:
     """`status` is the program's."""
-    model = model_of(runner, session.opening, given.model)
+    model = model_of(runner, session, given)
     environment, warnings = environment_of(runner, session.opening)
-    options = replay_of(runner, session, model, environment, given)
+    if session.opening.engine:
+        convert_calls(session, model)
+        options = engine_replay(runner, session, environment, given)
+        given = replace(
+            given, fp16=False, options=dict(given.options.items() - options.options.items())
+        )
+    else:
+        options = replay_of(runner, session, model, environment, given)
     subject = plan_subject(runner, model, None, options)
     subject = replace(subject, warnings=(*subject.warnings, *warnings))
     added = _added(runner, subject, options, given)
     case, usable, refused = _case(runner, subject, session, options)
     audited = audit(runner, case, [*subject.targets, *added], options)
-    checks = [c for c in audited.checks if not (c.cache and c.verdict is Verdict.SKIPPED)]
+    checks = [_for_run(c) for c in audited.checks if not (c.cache and c.verdict is Verdict.SKIPPED)]
     twin = [each for each in checks if each.target in subject.targets][-1]
     own = _application(runner, audited.case, session, usable, twin, status)
     missed = fallbacks(runner, session.opening, twin.target, {c.target.label for c in checks})
@@ -63,14 +72,23 @@ def audit_session(
     return SessionAudit(audited, found, replace(options, options=settings), kept)
 
 
+def _for_run(check: Check) -> Check:
+    """An engine of unknown precision is skipped with a flag to give, which is another one here."""
+    run = check.judgement.run
+    if not (check.target.is_guessed and run.outputs and run.failure and run.failure.kind == "Skip"):
+        return check
+    skipped = run.skipped(run.failure.message, "if the engine was built for fp16, give --fp16")
+    return replace(check, judgement=Judgement(skipped))
+
+
 def _added(runner: Runner, subject: Subject, replay: Options, given: Options) -> list[Target]:
     """The targets of -t get the application's settings and way of calling."""
-    targets = given.targets or [parse_target(replay.targets[0]).provider] * given.fp16
+    targets = given.targets or [parse_target(spec).provider for spec in replay.targets] * given.fp16
     names = {name_of_provider(parse_target(spec).provider) for spec in targets}
     kept = {key: value for key, value in replay.options.items() if key.split(".")[0] in names}
     if given.options and not targets:
         raise EpauditError("-O is for the targets that -t adds; the application keeps its own")
-    asked = replace(replay, targets=targets, fp16=given.fp16, engine_cache=None)
+    asked = replace(replay, targets=targets, fp16=given.fp16, engine_cache=None, engine=())
     asked = replace(asked, options={**kept, **given.options})
     planned = plan_targets(runner, subject.model, asked) if targets else []
     return [target for target in planned if target.label != subject.targets[0].label]
@@ -134,9 +152,9 @@ def _application(
         target = replace(target, required=target.binding)
     if run.failure:
         return Check(target, Judgement(run), is_given=True)
-    got = judge(runner, case, run, partial=True)
+    got = within_a_known_precision(runner, case, judge(runner, case, run, partial=True))
     cause = cause_of_calling(runner, case, got, twin.judgement, usable)
-    return Check(target, got, is_given=True, cause=cause)
+    return _for_run(Check(target, got, is_given=True, cause=cause))
 
 
 def _failure(

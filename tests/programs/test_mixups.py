@@ -52,7 +52,7 @@ CASES = [
     (PICTURE * np.float32(255 / 256), PICTURE, "scale", "divided by 1.004"),
     (PICTURE * 2 - 1, PICTURE, "scale", "here it is (there - 0.5) / 0.5"),
     (PICTURE, NORMALISED, "scale", "(here - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]"),
-    (planar((PIXELS[..., ::-1] / 255 - MEAN) / DEVIATION), NORMALISED, "channels scale", "BGR"),
+    (planar((PIXELS[..., ::-1] / 255 - MEAN) / DEVIATION), NORMALISED, "channels", "BGR"),
     (PIXELS[..., ::-1].reshape(PICTURE.shape).astype("f"), PICTURE, "layout channels scale", "255"),
     (PICTURE[:, :, ::-1], PICTURE, "flip", "upside down"),
     (np.roll(PICTURE, 1, 3), PICTURE, "shift", "by 1 in x and 0 in y"),

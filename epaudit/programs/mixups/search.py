@@ -43,7 +43,8 @@ def _of_numbers(here: Array, there: Array) -> list[Change]:
         ]
     arranged = _best_arrangement(ours, theirs)
     moved = arranged.applied(there.shape)
-    rescaled, made = _best_rescaling(moved, theirs)
+    is_swapped = any(change.kind == "channels" for change in arranged.changes)
+    rescaled, made = _best_rescaling(moved, theirs, is_swapped)
     changes = [*arranged.changes, *rescaled]
     if changes and is_close(moved.astype(here.dtype), made):
         return changes
@@ -76,13 +77,16 @@ def _best_arrangement(here: Array, there: Array) -> Arrangement:
     return next(a for a, e in zip(tried, errors, strict=True) if e <= _WORTH_A_CHANGE * min(errors))
 
 
-def _best_rescaling(here: Array, there: Array) -> tuple[list[Change], Array]:
+def _best_rescaling(here: Array, there: Array, is_swapped: bool) -> tuple[list[Change], Array]:
     picture = picture_of(there.shape)
     here, there = (
         np.moveaxis(a, picture.channels, 0) if picture else a[None] for a in (here, there)
     )
     ours, theirs = (each.reshape(len(each), -1) for each in (here, there))
-    tried = [(_error(ours, made), changes, made) for changes, made in rescalings(ours, theirs)]
+    tried = [
+        (_error(ours, made), changes, made)
+        for changes, made in rescalings(ours, theirs, is_swapped)
+    ]
     enough = _WORTH_A_CHANGE * min(error for error, *_ in tried)
     changes, made = next((c, m) for e, c, m in tried if e <= enough or is_close(ours, m))
     made = made.reshape(there.shape)

@@ -1,4 +1,4 @@
-"""Waits for the application to import onnxruntime or subprocess, and then wraps them."""
+"""Waits for the application to import a runtime or subprocess, and then wraps them."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ VARIABLE = "EPAUDIT_CAPTURE"  # the most calls of a session, the most bytes, and
 LIBRARY = "EPAUDIT_CAPTURE_LIBRARY"  # for programs on the C API, if it could be built
 SITE = join(dirname(__file__), "site")
 _ANY_ORDER = "verify_asan_link_order=0"
+_TENSORRT = ("tensorrt", "tensorrt_rtx")
 _MOST_PROBLEMS = 64
 
 
@@ -47,6 +48,7 @@ class Capture:
         self.undo: list[Callable[[], object]] = []
         self._library, self._problems = os.environ.get(LIBRARY, ""), 0
         self._awaited = {"onnxruntime": self._onnxruntime, "subprocess": self._subprocess}
+        self._awaited |= dict.fromkeys(_TENSORRT, self._tensorrt)
 
     def start(self) -> None:
         """Modules that are loaded already are wrapped now."""
@@ -104,6 +106,11 @@ class Capture:
     def _onnxruntime(self, ort: ModuleType) -> None:
         self.note("onnxruntime")
         self.safely(lambda: import_module(".hooks", __package__).Hooks(self, ort))
+
+    def _tensorrt(self, trt: ModuleType) -> None:
+        if hasattr(trt, "IExecutionContext"):  # a folder of the program's may have that name
+            self.note("tensorrt")
+            self.safely(lambda: import_module(".engines", __package__).Engines(self, trt))
 
     def _subprocess(self, subprocess: ModuleType) -> None:
         """A child that is given variables of its own is followed too."""

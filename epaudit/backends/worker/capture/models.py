@@ -45,6 +45,12 @@ def keep_model(
     return {"path": str(path), "stamps": stamps, "copy": str(copy)}
 
 
+def keep_bytes(folder: Path, name: str, content: Any) -> dict[str, Any]:
+    """As `keep_model`, of something that has no files beside it."""
+    _fill(copy := folder / hashlib.sha256(content).hexdigest()[:16] / name, {name: content}, {})
+    return {"path": None, "stamps": {}, "copy": str(copy), "weights": []}
+
+
 def stamp_of(file: Path) -> list[int]:
     """What changes when the file does."""
     status = file.stat()

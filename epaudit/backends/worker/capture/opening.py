@@ -165,5 +165,6 @@ def _given_weights(root: Path, calls: Any) -> list[str]:
 def _unusual_paths(runtime: Any) -> list[str]:
     """What a new process needs on its path, to import the same runtime."""
     usual = {*map(Path, site.getsitepackages()), Path(site.getusersitepackages())}
-    homes = (Path(str(module.__file__)).absolute().parents[1] for module in (runtime, np))
+    files = (Path(str(module.__file__)).absolute() for module in (runtime, np))
+    homes = (file.parents[file.stem == "__init__"] for file in files)
     return list(dict.fromkeys(str(home) for home in homes if home not in usual))
