@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -297,12 +298,28 @@ class Options:
             )
 
 
+def source_parts(text: StrPath) -> tuple[Path, str]:
+    """Of FILE[@ENV]. Without a source's suffix, the path is empty."""
+    parts = re.fullmatch(r"(.+?\.(?:py|pt2|pt|pth|ckpt))(?:@(.+))?", os.fspath(text), re.I)
+    return (Path(parts[1]), parts[2] or "") if parts else (Path(), "")
+
+
+def _is_source(against: Any) -> bool:
+    if isinstance(against, str | os.PathLike):
+        return bool(source_parts(against)[0].name)
+    return callable(against) or hasattr(against, "graph_signature")
+
+
 def options_for(command: str, /, **keywords: Any) -> Options:
     """The options that a function was called with. None stands for the default."""
     known = spellings(Options, command)
     for name in keywords.keys() - known.keys():
         raise TypeError(f"unexpected keyword argument {name!r} {suggestion(name, known)}".strip())
     given: dict[str, Any] = {}
+    if command != "run" and _is_source(keywords.get("against")):
+        if command not in _COMPARING:
+            raise EpauditError(f"{command} never runs a source; give it to compare or record")
+        given["source"] = keywords.pop("against")
     for name, value in keywords.items():
         convert = known[name].convert
         if value is not None and not (convert is Path and value == ""):

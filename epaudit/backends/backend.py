@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING, Any, Self
 from msgspec import Struct
 from onnx import NodeProto
 
+from epaudit.backends.process import Process
 from epaudit.backends.profiles import Bounds
 from epaudit.backends.run import Call, Run, Workload
 from epaudit.backends.target import OWN, Environment, Target, Traits, Variables
+from epaudit.backends.workers import Worker, launch_script
+from epaudit.backends.workspace import Workspace
 from epaudit.base import EpauditError
 from epaudit.model.rewrites import Rewrite
 from epaudit.records import Runtime
 
 if TYPE_CHECKING:
     from epaudit.backends.runner import Runner
-    from epaudit.backends.workers import Worker
 
 SCRIPTS = Path(__file__).with_name("worker")
 
@@ -73,12 +75,16 @@ class Backend(ABC):
         """What its worker is started with."""
         return dict(target.environ)
 
+    def launch(self, workspace: Workspace, target: Target) -> Process:
+        """Start its worker."""
+        return launch_script(workspace, target, self.worker, answers=True)
+
     @abstractmethod
     def runtime(self, hello: Mapping[str, Any]) -> Runtime:
         """From a worker's first reply. Raises ValueError, with the reason, if that will not do."""
 
     @abstractmethod
-    def open(self, worker: "Worker", target: Target, file: Path, calls: Sequence[Call]) -> Run:
+    def open(self, worker: Worker, target: Target, file: Path, calls: Sequence[Call]) -> Run:
         """Have the worker open the file. One that `tunes` is given the calls that will come."""
 
     def ready(self, runner: "Runner", target: Target) -> Run:

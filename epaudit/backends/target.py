@@ -196,6 +196,7 @@ class Network(Struct, frozen=True, eq=False):
     answerer: Target  # what gives its right answers, and knows its types
     whole: "Network | None" = None  # the one that it is a cut of
     before: Mapping[str, "Network"] = {}  # of an export's decoder: the graphs that run first
+    origin: Target | None = None  # what it was exported from, if that answers for the whole graph
     _known: dict[object, Any] = {}
     _lock: threading.RLock = msgspec.field(default_factory=threading.RLock)
 
@@ -207,7 +208,7 @@ class Network(Struct, frozen=True, eq=False):
 
     @property
     def reference(self) -> Target:
-        return self.answerer.on(self)
+        return (self.origin or self.answerer).on(self)
 
     @property
     def parts(self) -> dict[str, "Network"]:
@@ -240,7 +241,12 @@ class Network(Struct, frozen=True, eq=False):
     def answered_by(self, answerer: Target) -> "Network":
         """The same graphs, with another reference."""
         before = {role: part.answered_by(answerer) for role, part in self.before.items()}
-        return Network(self.source, self.proto, replace(answerer, model=None), self.whole, before)
+        answerer = replace(answerer, model=None)
+        return Network(self.source, self.proto, answerer, self.whole, before, self.origin)
+
+    def with_origin(self, source: Target) -> "Network":
+        """Its edits are still run by the reference."""
+        return Network(self.source, self.proto, self.answerer, self.whole, self.before, source)
 
     def once(self, key: object, make: Callable[[], T]) -> T:
         """Something that follows from the graph, and that is worked out when it is first needed."""

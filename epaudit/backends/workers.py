@@ -48,7 +48,7 @@ class Worker:
         self.profiled: Sequence[Call] = ()  # the calls that this was built for
         self.is_spent = False  # its peak memory is an earlier session's, and cannot be reset
         try:
-            self.process = launch_script(workspace, target, target.backend.worker, True)
+            self.process = target.backend.launch(workspace, target)
             self.hello: dict[str, Any] = self.process.ask({"do": "hello"}, _START_SECONDS, "start")
             self.runtime = target.backend.runtime(self.hello)
         except (OSError, RunFailed, ValueError) as error:

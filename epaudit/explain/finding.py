@@ -13,7 +13,16 @@ from epaudit.base import replace
 from epaudit.judge import Case, Judgement
 from epaudit.judge.varier import Answered
 from epaudit.model import graph
-from epaudit.records import CacheUse, Cause, Culprit, CulpritNode, Experiment, NodeError, Verdict
+from epaudit.records import (
+    CacheUse,
+    Cause,
+    Culprit,
+    CulpritNode,
+    Experiment,
+    NodeError,
+    SourceLine,
+    Verdict,
+)
 
 Source = Literal[
     "outputs", "nodes", "search", "extreme", "converter", "reference", "overflow", "randomness"
@@ -51,6 +60,8 @@ class Finding(Struct, frozen=True):
     blunter: Cure | None = None  # what cured the whole model, before `cure` was narrowed from it
     experiments: tuple[Experiment, ...] = ()
     remedy: Run | None = None  # a clean run of the whole workload
+    advice: str = ""  # what to change, where no run of a target can show that
+    line: SourceLine | None = None  # of the model that the graph was exported from
     notes: tuple[str, ...] = ()  # on why the explanation is unfinished
 
     @property

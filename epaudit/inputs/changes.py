@@ -21,11 +21,13 @@ Edit = Callable[[Array, Random], Array | float]
 
 BLANK, TIES, BELOW = "a blank input", "many ties", "nothing over a threshold"
 LEFT_PADDING, HOLES, UNEVEN = "left padding", "holes in the mask", "uneven lengths"
-NEGATED = "negated values"
+NEGATED, ABOVE = "negated values", "everything over a threshold"
 THRESHOLDS = "the thresholds of trees"
 _MOST_ROWS, _MOST_CALLS = 6000, 96
 _COMPARING = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Clip", "Max", "Min"}
 _MOST_BOUNDS = 6
+_SCALES = {"values 10 times smaller": 0.1, "values 10 times larger": 10.0}
+_SCALES |= {"values 10,000 times smaller": 1e-4, "values 1,000 times larger": 1e3}
 
 
 class Change(NamedTuple):
@@ -35,6 +37,7 @@ class Change(NamedTuple):
     edit: Edit
     extreme: bool = False  # real data seldom has it
     steers: bool = False  # it is meant to take another branch
+    scales: bool = False  # it is only meant to take a source model along another branch
     rows: int = 0  # that it would like its input to have
 
     def of(self, values: Values, seed: int) -> Values:
@@ -70,12 +73,13 @@ def changes_for(
         BLANK: Change((*floats, *small), lambda *_: 0),
         TIES: Change((*floats, *small, *integers, *having("index")), _tied),
         BELOW: Change(floats, lambda a, _: max(low, -10) - np.abs(a)),
-        "everything over a threshold": Change(floats, lambda a, _: min(high, 10) + np.abs(a)),
+        ABOVE: Change(floats, lambda a, _: min(high, 10) + np.abs(a)),
         "a flat input": Change((*floats, *small, *integers), lambda *_: 1),
         NEGATED: Change(floats, lambda a, _: -a, steers=True),
         **{f"values of exactly {b:g}": Change(floats, _some(b, 2), abs(b) > 10) for b in bounds},
         **dict(_steering(slots, roles)),
         **dict(_thresholds(model, slots) if model else ()),
+        **{name: Change(floats, _times(by), scales=True) for name, by in _SCALES.items()},
         "values 300 times larger": Change(floats, lambda a, _: a * 300, True),
         "integers beyond 2^24": Change(integers, _beyond(24), True),
         "integers beyond 2^32": Change(having("plain", "int64"), _beyond(32), True),
@@ -151,6 +155,10 @@ def _some(value: float, one_in: int) -> Edit:
         return array
 
     return edit
+
+
+def _times(factor: float) -> Edit:
+    return lambda array, _: array * factor
 
 
 def _beyond(bits: int) -> Edit:

@@ -112,7 +112,7 @@ class Variations:
             if (
                 name not in done
                 and not change.rows
-                and not change.extreme
+                and not (change.extreme or change.scales)
                 and (not change.steers or name == changes.NEGATED)
             ):
                 yield self._changed(name)
@@ -123,6 +123,26 @@ class Variations:
         yield from map(self._past, self._spans() if self._spread else ())
         if self._spread and (large := self._large(_LARGE)):
             yield large
+
+    def for_an_export(self, lengths: Iterable[int]) -> Iterator[Choices]:
+        """Tracing keeps one way through the code, and one example's sizes.
+
+        At the `lengths`, the source says that it changes its ways.
+        """
+        signs = (changes.NEGATED, changes.BELOW, changes.ABOVE)
+        for name, change in self.changes.items():
+            is_cheap = self.light and not (change.extreme or change.rows)
+            if change.scales or change.steers or is_cheap or name in (*signs, changes.LEFT_PADDING):
+                yield self._changed(name)
+        yield from (self.ordinary() if self.light else ())
+        for name, knob in self.knobs.items():
+            for size in (1, 3) if knob.meaning == "batch" else (1, 7):
+                sizes = (self._sizes(small, batch=1) | {name: size} for small in (*_SMALL, {}))
+                yield [Variation("each size alone", each) for each in sizes]
+        for length in lengths:
+            past = self._sizes({"sequence": length + 2, "batch": 1, "past": 0})
+            yield [Variation("lengths past a switch of the source", past)]
+        yield from filter(None, [self._large(_LARGE), self.growing()[:1]])
 
     def growing(self) -> list[Variation]:
         """Each is only for a model whose work at the one before is in proportion."""

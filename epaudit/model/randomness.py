@@ -19,6 +19,16 @@ def random_nodes(model: ModelProto) -> list[NodeProto]:
     return [node for node in graph.all_nodes(model.graph) if _is_random(node, model)]
 
 
+def training_nodes(model: ModelProto) -> list[NodeProto]:
+    """Those that were exported in training mode."""
+
+    def trains(node: NodeProto) -> bool:
+        mode = graph.attribute(node, "training_mode")
+        return bool(mode and mode.i) or (node.op_type == "Dropout" and _is_random(node, model))
+
+    return list(filter(trains, graph.all_nodes(model.graph)))
+
+
 def _is_random(node: NodeProto, model: ModelProto) -> bool:
     if node.op_type != "Dropout":
         return node.op_type in (*_GENERATORS, "Bernoulli", "Multinomial")

@@ -13,6 +13,7 @@ from epaudit.base.threads import Leave, staggered
 from epaudit.explain.copies.converter import examine_copy
 from epaudit.explain.engines import within_a_known_precision
 from epaudit.explain.examination import examine_graph
+from epaudit.explain.exports.examination import with_export
 from epaudit.explain.finding import Check, Gaps, IsNews
 from epaudit.explain.loops.steps import examine_loop
 from epaudit.explain.mending import set_right
@@ -41,8 +42,12 @@ def audit(
     targets: Sequence[Target],
     options: Options,
     is_news: IsNews = lambda each: True,
+    source: Case | None = None,
 ) -> Audited:
-    """Nothing that a target does wrong is raised. Faults that are no news are not explained."""
+    """Nothing that a target does wrong is raised. Faults that are no news are not explained.
+
+    `source` has the answers of the model that the graph was exported from.
+    """
     ledger.check()  # by now, all that the audit reads has been opened
     check_bounds(runner, case, targets)
     progress.say(f"running {', '.join(target.label for target in targets)}")
@@ -55,8 +60,13 @@ def audit(
     for run in case.given:
         checks.append(Check(run.target, judge(runner, case, run, partial=True), is_given=True))
     examine = examine_loop if case.script else examine_copy if case.copy else examine_graph
-    checks, gaps = examine(runner, case, checks, options, is_news)
+    is_broken = case is source  # the reference cannot run the graph on any input
+    checks, gaps = (
+        (checks, Gaps()) if is_broken else examine(runner, case, checks, options, is_news)
+    )
     case, checks = set_right(runner, case, checks, gaps)
+    if source:
+        case, checks = with_export(runner, case, source, checks, options, gaps)
     return Audited(case, tuple(checks), gaps)
 
 

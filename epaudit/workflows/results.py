@@ -72,7 +72,7 @@ def _fault(runner: Runner, case: Case, each: Check, found: Finding, options: Opt
     cause = cure and Cause(
         kind=cure.kind,
         summary=cure.summary,
-        fix=clean.target.backend.advice(runner, first.run, clean) if clean else "",
+        fix=clean.target.backend.advice(runner, first.run, clean) if clean else found.advice,
         tensor=cure.tensor,
         onset=case.onset(affected | {first.sample}),
         experiments=found.experiments,
@@ -90,6 +90,7 @@ def _fault(runner: Runner, case: Case, each: Check, found: Finding, options: Opt
         wrong_side=found.ruling.side,
         arbiter=found.ruling.words,
     )
+    is_asked = case.copy or each.target.engine or options.source is not None
     is_ours = case.generated or shown.variation or found.provoked_by
     return Fault(
         inputs="extreme" if found.source == "extreme" else "ordinary" if is_ours else "given",
@@ -102,7 +103,8 @@ def _fault(runner: Runner, case: Case, each: Check, found: Finding, options: Opt
         culprit=culprit,
         remedy=_remedy(clean) if clean else None,
         sample=_sample(case, found.smallest.judgement.sample),
-        blame=_blame(found, each) if case.copy or each.target.engine else "",
+        blame=_blame(found, case, each) if is_asked else "",
+        source=found.line,
     )
 
 
@@ -121,17 +123,18 @@ def _remedy(clean: Run) -> Remedy:
     )
 
 
-def _blame(found: Finding, each: Check) -> Culpable:
+def _blame(found: Finding, case: Case, each: Check) -> Culpable:
+    if found.kind in ("source", "export"):
+        return "export"
     if each.target.engine and found.source != "converter":
         is_rebuilt = not found.target.engine and found.kind not in ("reference", "shared")
         return "engine" if found.kind == "engine" else "provider" if is_rebuilt else ""
-    if found.kind in ("converter", "quantisation", "range") or (
-        found.culprit and found.culprit.costs
-    ):
+    is_lossy = found.kind in ("converter", "quantisation", "range")
+    if case.copy and (is_lossy or (found.culprit and found.culprit.costs)):
         return "converter"
     if found.kind == "kernel":
         return "provider"
-    is_open = found.smallest.case.copy or found.kind in ("reference", "shared", "export")
+    is_open = found.smallest.case.copy or found.kind in ("reference", "shared")
     return "" if is_open else "provider"
 
 
@@ -145,6 +148,9 @@ def _hidden_reason(case: Case, found: Finding, outputs: Judgement) -> str:
     words, worst = case.reason(found.first), found.first.worst
     if found.kind == "export":
         return f"against the whole sequence, {words}"
+    if found.kind == "source":
+        words = found.case.reason(found.first)
+        return f"the graph {words}" if found.first.failure else f"against the source, {words}"
     if found.kind == "shared":
         return f"it agrees with the reference, and both are wrong. {words}"
     if found.source == "converter" and found.cut and found.cut.judgement is found.first:

@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from epaudit.backends import Network, Run, Runner, Target, Workload
 from epaudit.backends.planning import plan_network, plan_targets
+from epaudit.backends.source.backend import plan_source
 from epaudit.backends.spec.backend import MENDED
-from epaudit.base import EpauditError, replace
+from epaudit.base import EpauditError, listed, replace
 from epaudit.generation.downloads import fetched
 from epaudit.generation.export import Export, open_model
 from epaudit.generation.greedy import generated
@@ -17,13 +18,17 @@ from epaudit.generation.loop import Loop
 from epaudit.generation.prompts import plan_prompts, with_another
 from epaudit.generation.script import Script, Writer
 from epaudit.generation.vocabulary import Vocabulary
+from epaudit.generation.whole import frozen_switch, whole_sequence
 from epaudit.generation.wiring import Wiring
 from epaudit.judge import Case
 from epaudit.judge.bounded import bounded_case
 from epaudit.judge.limits import Limits
+from epaudit.judge.sources import exported_case, source_case
 from epaudit.judge.suspects import flaws_in, suspects_of
+from epaudit.model import graph
 from epaudit.model.adapting import adapted, check_signatures, narrowed_to
 from epaudit.model.load import Model
+from epaudit.model.randomness import training_nodes
 from epaudit.options import Options, spellings
 from epaudit.workflows.audit import Audited, audit, waves
 from epaudit.workflows.external import external_runs
@@ -49,8 +54,19 @@ class Subject(Struct, frozen=True):
 
 def compared(runner: Runner, model: Model, options: Options) -> Audited:
     """The audit of `compare`, on given and generated samples."""
+    exported_from = plan_source(options)
     subject = plan_subject(runner, model, open_original(model, options.against), options)
-    return audit(runner, sampled(runner, subject, options), subject.targets, options)
+    if not exported_from:
+        return audit(runner, sampled(runner, subject, options), subject.targets, options)
+    if isinstance(model, Export):
+        whole = whole_sequence(subject.model, Wiring(model))
+        source = source_case(runner, whole, exported_from, (), options)
+        case = sampled(runner, subject, options)
+    else:
+        source = source_case(runner, subject.model, exported_from, subject.targets, options)
+        own = exported_case(runner, source, subject.targets, options)
+        case = _with_given(runner, subject, own, options) if own else source
+    return audit(runner, case, subject.targets, options, source=source)
 
 
 def open_original(model: Model, against: Path | None) -> Model | None:
@@ -79,6 +95,12 @@ def plan_subject(runner: Runner, model: Model, original: Model | None, options: 
         targets = [replace(t, binding=t.binding or t.traits.gpu == "nvidia") for t in targets]
     for target in {(each.backend, each.environment): each for each in targets}.values():
         warnings += target.backend.vetted(runner, target)
+    if model.proto and (training := training_nodes(model.proto)):
+        warnings.append(
+            f"the graph was exported in training mode ({listed(map(graph.label, training))}); call "
+            "eval() on the model, and export it again"
+        )
+    warnings += frozen_switch(model) if isinstance(model, Export) else []
     for target in waves(targets)[0][: runner.abreast(right)]:
         runner.build_ahead(target)
     if not options.quick:
@@ -92,15 +114,21 @@ def sampled(runner: Runner, subject: Subject, options: Options, one_more: bool =
     prompts and perhaps `one_more`, and every target is fed its tokens.
     """
     if not isinstance(subject.model.source, Export):
-        case = completed(subject, bounded_case(runner, subject.model, subject.targets, options))
-        flaws = flaws_in(suspects_of(runner, case, pictures=False))
-        case = replace(case, warnings=(*case.warnings, *flaws))
-        return replace(case, given=external_runs(runner, case, options))
+        case = bounded_case(runner, subject.model, subject.targets, options)
+        return _with_given(runner, subject, case, options)
     writer = writer_of(runner, subject)
     prompts = plan_prompts(writer.wiring, writer.vocabulary, options)
     loop = Loop(runner, subject.model, writer.wiring)
     script, answers = generated(loop, writer, with_another(prompts) if one_more else prompts)
     return scripted(subject, script, answers, options)
+
+
+def _with_given(runner: Runner, subject: Subject, case: Case, options: Options) -> Case:
+    """With the warnings about the user's inputs, and with the user's outputs."""
+    case = completed(subject, case)
+    flaws = flaws_in(suspects_of(runner, case, pictures=False))
+    case = replace(case, warnings=(*case.warnings, *flaws))
+    return replace(case, given=external_runs(runner, case, options))
 
 
 def writer_of(runner: Runner, subject: Subject) -> Writer:

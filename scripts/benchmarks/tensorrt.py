@@ -13,7 +13,7 @@ from benchmarks.polygraphy import polygraphy, write_inputs
 from epaudit.backends.environments import find_environment
 
 WAYS = ("tensorrt", "tensorrt-native")
-_RUNS = ((["--quick"], False), (["--quick"], True), ([], False))  # flags, and a warm cache
+_RUNS = (("--quick", False), ("--quick", True), ("", False))  # flags, and a warm cache
 BEHIND = "/encoder/layer.3/attention/output/LayerNorm/Add_1"
 
 
@@ -27,8 +27,8 @@ def tensorrt(bench: Bench) -> Iterator[Row]:
         usage = bench.once(polygraphy(python, f"{run} --input-shapes {_shapes(bench)}"))
         yield {"work": name, "tool": "Polygraphy", **usage.cells()}
         for target, (flags, warm) in itertools.product(WAYS, _RUNS):
-            usage = bench.once([*audit, "-t", f"{target}:fp16", *flags], warm=warm)
-            tool = " ".join([target, *flags]) + ", warm" * warm
+            usage = bench.once([*audit, "-t", f"{target}:fp16", *flags.split()], warm=warm)
+            tool = f"{target} {flags}".strip() + ", warm" * warm
             yield {"work": name, "tool": tool, **usage.cells(), **bench.found()}
 
 

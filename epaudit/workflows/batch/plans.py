@@ -71,6 +71,7 @@ def plan_jobs(
 
 def _check_several(options: Options, model: Model | None, several: bool) -> None:
     given = [key for key in _FOR_ONE[: None if several else 2] if getattr(options, key)]
+    given += ["against"] * (options.source is not None)  # its code may read any file
     for key in [*given, *["model"] * bool(several and model is not None)]:
         one = "one file; run the command on that alone" if several else "one machine"
         raise EpauditError(f"--{key.replace('_', '-')} is for {one}")

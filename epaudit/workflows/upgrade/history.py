@@ -47,7 +47,7 @@ def _change(now: TargetResult, before: TargetResult | None, drift: Verdict | Non
         side = now.culprit.wrong_side if now.culprit else "unknown"
         if (
             side == "target"
-            or (now.cause and now.cause.kind in ("converter", "export", "engine"))
+            or (now.cause and now.cause.kind in ("converter", "export", "engine", "source"))
             or now.verdict is Verdict.FAILED
         ):
             return "regression"

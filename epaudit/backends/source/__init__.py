@@ -1,0 +1,1 @@
+"""The model that a graph was exported from, such as a PyTorch module, as a backend."""

@@ -1,0 +1,47 @@
+"""What a source did in one call. `worker/source_trace.py` says how that is seen."""
+
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from epaudit.backends.run import Call, Workload
+from epaudit.backends.runner import Runner
+from epaudit.backends.target import Target
+from epaudit.backends.values import read_values
+from epaudit.model.values import Values
+
+Line = tuple[str, int]
+
+
+class Event(Struct, frozen=True):
+    """A float tensor, which the code of `module` has made from the events that it `follows`."""
+
+    module: str
+    shape: tuple[int, ...]
+    follows: tuple[int, ...]
+
+
+class Module(Struct, frozen=True):
+    where: Line  # its `forward`; or, for one of the framework's, the line that calls it
+    lines: tuple[Line, ...]  # that ran while it was the innermost
+    leaves: tuple[str, str, int] | None  # the first method that took a value out of a tensor
+    weights: dict[str, tuple[int, float]] = {}  # the count, and the sum of the magnitudes
+    kind: str = ""
+    training: bool = False
+
+
+class Trace(NamedTuple):
+    events: tuple[Event, ...]
+    modules: dict[str, Module]  # the outermost first
+    probes: Values  # by the events' numbers
+
+
+def traced(runner: Runner, source: Target, call: Call) -> Trace:
+    """Raises RunFailed."""
+    runner.run(source, Workload()).succeeded()
+    with runner.pool.lease(source) as worker:
+        file = runner.store.new_path(".values")
+        reply = worker.ask("trace", "run", inputs=call.inputs, output=file)
+    events = msgspec.convert(reply["events"], tuple[Event, ...])
+    return Trace(events, msgspec.convert(reply["modules"], dict[str, Module]), read_values(file))
