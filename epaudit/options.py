@@ -21,6 +21,7 @@ Sources = Source | Sequence[Source]
 
 ENV = "a Python executable, an environment's folder, or pip requirements"
 MAX_CONCURRENCY, MAX_TOKENS = 64, 4096
+DEFAULT_DROP = 0.01
 
 # The commands that take an option.
 _ON_FILES = ("compare", "record", "verify", "bisect", "fix")
@@ -91,6 +92,12 @@ def _setting(value: Any) -> str:
     if hasattr(type(value), "__members__"):
         return str(value.name)
     return str(int(value) if isinstance(value, bool) else value)
+
+
+def _labels(given: Any) -> str | list[Any]:
+    if isinstance(given, str | os.PathLike):
+        return os.fspath(given)
+    return list(given.tolist() if hasattr(given, "tolist") else given)
 
 
 def _by_output(limit: float | Mapping[str, float]) -> Mapping[str, float]:
@@ -169,8 +176,21 @@ class Options:
 
     inputs: Sequence[Source] = _input(
         (), "--inputs [NAME=]PATH",
-        ".npz, .npy, .pb, .bin, .json, .safetensors, .py, a picture or a folder; repeatable",
+        ".npz, .npy, .pb, .bin, .json, .safetensors, .py, text or a table (.txt, .csv, .tsv, "
+        ".jsonl), a picture, a sound or a folder; repeatable",
         parse=list, convert=_several)
+    labels: str | Sequence[Any] | None = _input(
+        None, "--labels FILE|COLUMN", "a classifier's right answers; or `folders`, for their names",
+        commands=(*_COMPARING, "fix"), convert=_labels)
+    text_column: Sequence[str] = _input(
+        (), "--text-column NAME", "twice for a pair (default: the one with text)",
+        parse=list, convert=_several)
+    tokenizer: Path | None = _input(
+        None, "--tokenizer PATH", "default: the tokenizer.json beside the model", convert=Path)
+    batch: int | None = _input(
+        None, "--batch N", "rows in one call (default: 256 tokens, or 256 rows of features)",
+        kind=int)
+    beside: tuple[Path, ...] = option((), commands=())  # the models, whose configs may lie there
     shapes: Mapping[str, Sequence[int]] = _input(
         {}, "--shape NAME=1x3x224x224", "an input's shape", parse=parsing.parse_shapes)
     dims: Mapping[str, Sequence[int]] = _input(
@@ -193,7 +213,8 @@ class Options:
         commands=_COMPARING, convert=Path)
 
     prompt: Sequence[str] = _loop(
-        (), "--prompt TEXT", "repeatable (default: three built-in ones); for speech, a .wav file",
+        (), "--prompt TEXT", "repeatable (default: three built-in ones); for speech, a .wav file. "
+        "To a classifier or an encoder, it is an input",
         parse=list, convert=lambda given: tuple(map(os.fspath, _several(given))))
     tokens: int | None = _loop(
         None, "--tokens N", "steps for each prompt (default: 32)", kind=int)
@@ -218,7 +239,7 @@ class Options:
     deep_budget: float = _verdict(
         60.0, "--deep-budget SECONDS", "default: 60", commands=(*_REPORTING, "fix"))
     metric: Callable[..., Mapping[str, float]] | None = _verdict(
-        None, "--metric FILE.py", "its metric(expected, got, inputs) gives {name: number}",
+        None, "--metric FILE.py", "metric(expected, got, inputs[, labels]) gives {name: number}",
         commands=_REPORTING, convert=metric_in)
     explain: bool = _verdict(
         True, "--explain/--no-explain", "explain each fault (default), or give verdicts only",
@@ -233,6 +254,9 @@ class Options:
     max_slowdown: float | None = _verdict(
         None, "--max-slowdown X", "in verify, the most times the recorded release's latency",
         commands=("record", "verify"), kind=float)
+    max_drop: float | None = _verdict(
+        None, "--max-drop D", f"the accuracy that may be lost (default: {DEFAULT_DROP})",
+        commands=(*_IN_SUITES, "fix"), kind=float)
     max_error: float | None = _repair(
         None, "--max-error E", "relative L2 (default: 0.01, or 0.05 if quantised)",
         kind=float)
@@ -264,7 +288,7 @@ class Options:
 
     @property
     def generates(self) -> bool:
-        """Whether the user has said that the model is run as a loop."""
+        """Whether the user has said that the model is run as a loop, if it can be."""
         return bool(self.prompt or self.tokens)
 
     @property
@@ -278,6 +302,12 @@ class Options:
             raise EpauditError("--quick leaves out what --deep adds to; give one of them")
         if self.max_error is not None and not 0 < self.max_error < 1:
             raise EpauditError("--max-error is a relative error; give one such as 0.01, for 1%")
+        if self.max_drop is not None and not 0 < self.max_drop < 1:
+            raise EpauditError(
+                "--max-drop is a share of the samples; give one such as 0.01, for 1%"
+            )
+        if self.batch is not None and self.batch < 1:
+            raise EpauditError("--batch takes a number of rows; give 1 or more")
         if not self.timeout > 0 or not all(each >= 0 for each in budgets):
             raise EpauditError("--timeout and the budgets take seconds; give a positive number")
         if self.concurrency is not None and not 1 <= self.concurrency <= MAX_CONCURRENCY:

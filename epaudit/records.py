@@ -358,6 +358,40 @@ class Answer(Record, frozen=True, kw_only=True):
     summary: str
 
 
+class ChangedSample(Record, frozen=True, kw_only=True):
+    """A sample that a target puts in another class than the reference does."""
+
+    sample: int
+    name: str  # its text, or its file
+    expected: str
+    got: str
+    label: str = ""
+
+
+class Agreement(Record, frozen=True, kw_only=True):
+    """A classifier's answers on a target, beside the reference's."""
+
+    outputs: tuple[str, ...]  # that hold them, and their scores
+    samples: int
+    changed: tuple[int, ...]  # their numbers, from 0
+    listed: tuple[ChangedSample, ...] = ()  # the first thousand of those
+
+
+class Accuracy(Record, frozen=True, kw_only=True):
+    """The shares of the labelled samples that each side has right."""
+
+    samples: int
+    reference: float
+    target: float
+    interval: tuple[float, float]  # for the target's less the reference's, at 95%
+    changed: tuple[int, ...]  # as in `Agreement`
+    max_drop: float
+    # Where the interval lies beside `max_drop`. "unfit": the reference is no better than chance.
+    outcome: Literal["within", "beyond", "open", "unfit"]
+    decides: bool  # the exit code follows from that
+    needed: int | None = None  # if it is open: about how many more samples would decide
+
+
 class Flip(Record, frozen=True, kw_only=True):
     """A token that a target would choose, and the reference does not."""
 
@@ -415,6 +449,7 @@ class SampleResult(Record, frozen=True, kw_only=True):
     label: str
     verdict: Verdict
     relative_error: Error | None
+    rows: tuple[int, ...] = ()  # where it is a batch: the numbers of the user's samples in it
 
 
 class History(Record, frozen=True, kw_only=True):
@@ -481,6 +516,13 @@ class TargetResult(Record, frozen=True, kw_only=True):
     builds: int | None = None  # the sessions or engines made for it, explanation included
     blame: Culpable = ""  # this and `source` are those of its first fault
     source: SourceLine | None = None
+    agreement: Agreement | None = None  # of a classifier
+    accuracy: Accuracy | None = None  # with labels
+
+    @property
+    def decision(self) -> str:
+        """The outcome of its labels, if they decide on it."""
+        return self.accuracy.outcome if self.accuracy and self.accuracy.decides else ""
 
     @property
     def findings(self) -> tuple[Fault, ...]:
@@ -502,7 +544,7 @@ class TargetResult(Record, frozen=True, kw_only=True):
         if history and (history.too_slow or history.change == "lost"):
             return False
         is_excused = self.accepted or (self.verdict is Verdict.SKIPPED and not self.required)
-        return self.verdict.clean or is_excused
+        return (self.decision == "within" if self.decision else self.verdict.clean) or is_excused
 
     @property
     def worst(self) -> OutputResult | None:
@@ -610,6 +652,7 @@ class Audit(Record, frozen=True, kw_only=True):
     machine: str = ""  # the kind that it ran on, in a cluster
     unusable: dict[str, str] = {}  # in the first of a list: why others of it have no audit
     inputs_differ: tuple[InputDifference, ...] | None = None  # with `run --against`
+    batches: int | None = None  # the calls, where those hold several of the `samples` each
 
 
 class Audits(Record, frozen=True, kw_only=True):
@@ -652,6 +695,7 @@ class Figures(Record, frozen=True, kw_only=True):
     relative_error: Error | None  # of the worst output of the worst sample
     size: int
     latency_ms: float | None
+    accuracy: Accuracy | None = None
 
 
 class Edit(Record, frozen=True, kw_only=True):
@@ -683,6 +727,8 @@ class Repair(Record, frozen=True, kw_only=True):
     exit_code: int
     conclusion: str
     notes: tuple[str, ...] = ()
+    max_drop: float | None = None  # where it has aimed at that
+    steps: tuple[Figures, ...] = ()  # on the way from a copy to its original
 
 
 class Step(Record, frozen=True, kw_only=True):

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from epaudit.base import EpauditError, hub, listed, suggestion
-from epaudit.generation.export import CONFIGS, TOKENIZER, generates, graph_names, read_settings
+from epaudit.generation.export import generates, graph_names
+from epaudit.inputs.configs import CONFIGS, TOKENIZER, read_settings
 from epaudit.model.load import data_names
 
 _MOST_MODELS = 20  # of a folder whose models are audited one by one
@@ -35,8 +36,7 @@ def fetched(path: Path, asked: bool = False) -> Path:
     if posixpath.basename(folder) == "onnx" and set(beside).isdisjoint((*CONFIGS, TOKENIZER)):
         home = posixpath.dirname(folder)
     configs = [n for n in (posixpath.join(home, name) for name in CONFIGS) if n in names]
-    files = list(map(repository.download, configs))
-    settings = read_settings(files[0].parent) if files else {}
+    settings = read_settings(map(repository.download, configs))
     loop = graph_names(beside, settings, posixpath.basename(wanted) * (wanted in models))
     if loop and (asked or generates(settings, beside)):
         if (tokenizer := posixpath.join(home, TOKENIZER)) in names:
@@ -61,5 +61,5 @@ def _graphs(repository: hub.Repository, names: Iterable[str]) -> list[Path]:
         files.append(repository.download(name))
         for data in (posixpath.join(posixpath.dirname(name), n) for n in data_names(files[-1])):
             if data in repository.names:
-                repository.download(data)
+                hub.bring_beside(files[-1], repository.download(data))
     return files

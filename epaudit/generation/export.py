@@ -1,23 +1,29 @@
 """A folder of graphs that generate tokens, as Optimum or onnxruntime-genai has written it."""
 
 import hashlib
-import json
+import re
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from onnx import ModelProto
+
 from epaudit.base import EpauditError, hub, replace
+from epaudit.generation.embedding import EMBEDDING, with_embedding
+from epaudit.inputs.configs import CONFIGS as CONFIGS
+from epaudit.inputs.configs import GENAI, first_set, read_settings
+from epaudit.inputs.configs import TOKENIZER as TOKENIZER
+from epaudit.inputs.roles import roles
+from epaudit.inputs.text import token_input
 from epaudit.model import graph
 from epaudit.model.load import Model, load_model
-from epaudit.model.signature import input_slots
+from epaudit.model.signature import input_slots, output_slots
 from epaudit.records import ModelInfo
 
-GENAI = "genai_config.json"
-CONFIGS = ("config.json", "generation_config.json", "preprocessor_config.json", GENAI)
-TOKENIZER = "tokenizer.json"
 _MERGED, _WITH_PAST, _PLAIN = "decoder_model_merged", "decoder_with_past_model", "decoder_model"
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_NOT_GENERATING = ("Classification", "ForMaskedLM", "ForQuestionAnswering", "ForCTC")
 
 
 class Export(Model, frozen=True, kw_only=True, dict=True):
@@ -27,6 +33,7 @@ class Export(Model, frozen=True, kw_only=True, dict=True):
     home: Path  # the folder of its configs, which may lie above that of its graphs
     settings: Mapping[str, Any]  # the keys of all those
     others: tuple[str, ...]  # graphs beside it that the loop does not run
+    embedding: Model | None = None  # which the decoder's `proto` has taken in
 
     @property
     def file(self) -> Path:
@@ -50,12 +57,15 @@ class Export(Model, frozen=True, kw_only=True, dict=True):
             sha256=hashlib.sha256(" ".join(p.sha256 for p in parts).encode()).hexdigest(),
             size=self.size,
             nodes=sum(1 for _ in nodes),
-            graphs=tuple(part.name for part in parts),
+            graphs=(
+                *(each.path.name for each in [self.embedding] if each),
+                *(p.name for p in parts),
+            ),
         )
 
     def setting(self, *names: str) -> Any:
         """The first of these keys that is set, since each family of models has its own."""
-        return next((self.settings[n] for n in names if self.settings.get(n) is not None), None)
+        return first_set(self.settings, names)
 
 
 def folder_name(folder: Path) -> str:
@@ -69,19 +79,24 @@ def graph_names(
 ) -> dict[str, str]:
     """Among a folder's files, those of the loop. Of two layouts, the merged one unless `split`."""
     layouts = (_WITH_PAST, _MERGED) if split else (_MERGED, _WITH_PAST)
-    usual = [
-        str(settings.get("filename")),
-        *(f"{stem}.onnx" for stem in (*layouts, "model", _PLAIN)),
-    ]
+    stems = (*layouts, "model", _PLAIN)
+    usual = [str(settings.get("filename")), *(f"{stem}.onnx" for stem in stems)]
+    # transformers.js may have only variants, such as model_q4.onnx.
+    usual += [n for stem in stems for n in sorted(names) if re.fullmatch(rf"{stem}_\w+\.onnx", n)]
     if not (decoder := decoder or next((name for name in usual if name in names), "")):
         return {}
-    stem = next((each for each in (*layouts, _PLAIN) if decoder.startswith(each)), "")
-    ending = decoder.removeprefix(stem) if stem else "/"  # as in decoder_model_merged_q4.onnx
+    stem = next((each for each in stems if decoder.startswith(each)), "")
+    ending = decoder.removeprefix(stem) if stem else ".onnx"
     if stem == _PLAIN and _WITH_PAST + ending in names:
         stem, decoder = _WITH_PAST, _WITH_PAST + ending
-    found: dict[str, str] = {"encoder": f"encoder_model{ending}"}
-    found |= {"first": _PLAIN + ending} if stem == _WITH_PAST else {}
-    return {role: name for role, name in found.items() if name in names} | {"decoder": decoder}
+    wanted = {"encoder": "encoder_model"} if stem.startswith("decoder") else {}
+    wanted |= {"first": _PLAIN} if stem == _WITH_PAST else {EMBEDDING: EMBEDDING}
+    found = {}
+    for role, its_stem in wanted.items():
+        variants = (its_stem + each for each in (ending, ".onnx"))
+        if name := next((each for each in variants if each in names), ""):
+            found[role] = name
+    return found | {"decoder": decoder}
 
 
 def generates(settings: Mapping[str, Any], names: Collection[str]) -> bool:
@@ -95,7 +110,7 @@ def generates(settings: Mapping[str, Any], names: Collection[str]) -> bool:
 
 
 def find_export(path: Path, asked: bool = False, split: bool = False) -> Export | None:
-    """The export in a folder. With `asked`, the user has said that it, or one file, generates."""
+    """The export in a folder. With `asked`, there is a prompt, and one file may be one too."""
     if not (path.is_dir() or (asked and path.is_file())):
         return None
     path = path.absolute()
@@ -103,17 +118,23 @@ def find_export(path: Path, asked: bool = False, split: bool = False) -> Export 
     if not any(folder.glob("*.onnx")) and (folder / "onnx").is_dir():
         folder /= "onnx"
     home = next((f for f in (folder, folder.parent) if _has_configs(f, folder)), folder)
-    names, settings = {file.name for file in folder.iterdir()}, read_settings(home)
+    names, settings = (
+        {file.name for file in folder.iterdir()},
+        read_settings(home / n for n in CONFIGS),
+    )
     chosen = graph_names(names, settings, "" if path.is_dir() else path.name, split)
     if not chosen:
         return None
     parts = {role: load_model(folder / name) for role, name in chosen.items()}
-    decoder = parts["decoder"].editable_graph()
-    is_cached = any("past" in slot.name for slot in input_slots(decoder))
-    has_logits = any("logits" in value.name for value in decoder.graph.output)
-    if not (
-        asked or generates({}, names) or (has_logits and (is_cached or generates(settings, names)))
-    ):
+    decoder, embedding = parts["decoder"].editable_graph(), parts.pop(EMBEDDING, None)
+    if embedding and "inputs_embeds" in graph.fed_names(decoder.graph):
+        parts["decoder"] = with_embedding(parts["decoder"], embedding)
+        decoder = graph.copy_of(parts["decoder"].editable_graph())  # so that `file` is not run
+    elif embedding:
+        del chosen[EMBEDDING]
+        embedding = None
+    is_named = generates({}, names if path.is_dir() else {path.name, *names & {GENAI}})
+    if not (is_named or _is_decoder(decoder, settings, asked)):
         return None
     return Export(
         path,
@@ -123,12 +144,30 @@ def find_export(path: Path, asked: bool = False, split: bool = False) -> Export 
         home=home,
         settings=settings,
         others=tuple(sorted({n for n in names if n.endswith(".onnx")} - set(chosen.values()))),
+        embedding=embedding,
     )
+
+
+def _is_decoder(model: ModelProto, settings: Mapping[str, Any], asked: bool) -> bool:
+    """If the user has `asked`, a cache will do, or a logit for each token that it takes."""
+    if any(str(kind).endswith(_NOT_GENERATING) for kind in settings.get("architectures") or ()):
+        return False
+    slots, logits = input_slots(model), [s for s in output_slots(model) if "logits" in s.name]
+    if any("past" in slot.name for slot in slots):
+        return asked or bool(logits)
+    if not logits or not (tokens := token_input(slots, found := roles(model, slots))):
+        return False
+    width = (logits[0].dims or [None])[-1]
+    is_wide = not isinstance(width, int) or 2 * width > (found[tokens.name].usage.table or 0)
+    return generates(settings, ()) or (asked and is_wide and len(logits[0].dims or "?") != 2)
 
 
 def open_model(path: Path, asked: bool = False, split: bool = False) -> Model:
     """An export or a single graph. The arguments are those of `find_export`."""
     if not (export := find_export(path, asked, split)) and path.is_dir():
+        for file in (path / "model.onnx", path / "onnx/model.onnx") if asked else ():
+            if file.is_file():  # a classifier or an encoder, to which a prompt is an input
+                return load_model(file)
         raise EpauditError(
             f"{path} holds no decoder that epaudit knows: model.onnx, {_MERGED}.onnx or "
             f"{_WITH_PAST}.onnx. Give one .onnx file, or audit your own loop with `epaudit run`"
@@ -139,17 +178,3 @@ def open_model(path: Path, asked: bool = False, split: bool = False) -> Model:
 def _has_configs(candidate: Path, folder: Path) -> bool:
     is_its_own = candidate == folder or folder.name == "onnx"
     return is_its_own and any((candidate / name).is_file() for name in (*CONFIGS, TOKENIZER))
-
-
-def read_settings(home: Path) -> dict[str, Any]:
-    """onnxruntime-genai nests its keys, and they are brought to the top."""
-    settings: dict[str, Any] = {}
-    for file in (home / name for name in CONFIGS if (home / name).is_file()):
-        try:
-            data = json.loads(file.read_bytes())
-            if file.name == GENAI:
-                data = {**data["model"], **data["model"]["decoder"]}
-            settings |= data
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise EpauditError(f"cannot read {file}: {error}; export the model again") from error
-    return settings

@@ -9,16 +9,17 @@ import numpy as np
 from msgspec import Struct
 
 from epaudit.base import EpauditError, replace
-from epaudit.generation.sound import Ear
 from epaudit.generation.vocabulary import Vocabulary
 from epaudit.generation.wiring import Wiring
 from epaudit.inputs.roles import roles
+from epaudit.inputs.sound import Ear
 from epaudit.model.values import Array
 from epaudit.options import Options
 
 DEFAULT_TOKENS, MAX_PROMPTS = 32, 64
 LONGEST = 8192  # tokens of a prompt that epaudit makes up
 _WITHOUT_A_WINDOW = 256  # kernels change their ways at such lengths
+_NOT_FOR_A_LOOP = ("labels", "max_drop", "text_column", "tokenizer", "batch")
 _TEXTS = (
     "The old lighthouse keeper climbed the stairs, and",
     "To make bread, you need flour, water, salt and time. First,",
@@ -56,6 +57,9 @@ class Prompts(Struct, frozen=True):
 def plan_prompts(wiring: Wiring, vocabulary: Vocabulary, options: Options) -> Prompts:
     """They are held to the longest sequence that the configs allow."""
     asked = [*options.prompt, *map(str, options.inputs)]
+    for name in (each for each in _NOT_FOR_A_LOOP if getattr(options, each) not in (None, ())):
+        flag = f"--{name.replace('_', '-')}"
+        raise EpauditError(f"{flag} is not for a model that generates; leave it out")
     if options.inputs and not wiring.hears:
         raise EpauditError("a language model takes --prompt; give one of its files for --inputs")
     if len(asked) > MAX_PROMPTS:
@@ -136,7 +140,8 @@ def _sounds(
     wiring: Wiring, vocabulary: Vocabulary, asked: Sequence[str], steps: int, seed: int
 ) -> Prompts:
     bands = (wiring.sources["input_features"].dims or (None, None))[1]
-    ear, start = Ear(wiring.export, bands if isinstance(bands, int) else None), vocabulary.start()
+    ear = Ear(wiring.export.setting, bands if isinstance(bands, int) else None)
+    start = vocabulary.start()
     if (length := len(vocabulary.start(0))) + steps - 1 > (most := _longest(wiring)):
         raise _too_long(length, steps, most)
     paths = [

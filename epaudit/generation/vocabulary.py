@@ -1,6 +1,5 @@
 """Between text and tokens, and from logits to the next token, as greedy decoding has it."""
 
-import json
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -8,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from epaudit.base import EpauditError
-from epaudit.base.errors import needed
-from epaudit.generation.export import TOKENIZER, Export
+from epaudit.generation.export import Export
+from epaudit.inputs.configs import TOKENIZER
+from epaudit.inputs.text import load_tokenizer
 from epaudit.model.values import Array
 
 
@@ -26,15 +26,8 @@ class Vocabulary:
 
     @cached_property
     def tokenizer(self) -> Any:
-        if not (file := self.export.home / TOKENIZER).is_file():
-            return None
-        tokenizers = needed("tokenizers", "text", "a language model")
-        try:
-            plain = json.loads(file.read_bytes()) | {"padding": None, "truncation": None}
-            tokenizer = tokenizers.Tokenizer.from_str(json.dumps(plain))
-            return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from 1.0
-        except Exception as error:  # it raises nothing more specific
-            raise EpauditError(f"cannot read {file}: {error}; export the model again") from error
+        file = self.export.home / TOKENIZER
+        return load_tokenizer(file, "a language model") if file.is_file() else None
 
     def encode(self, text: str) -> tuple[int, ...]:
         """With the special tokens that the tokenizer adds, and no chat template."""

@@ -25,6 +25,7 @@ _OF_DECODERS = {
 _OF_ENCODERS = {"input_ids": "tokens", "attention_mask": "mask", "input_features": "sound"}
 _PAST = re.compile(r"past(_key_values?)?")
 _CROSS = re.compile(r"encoder|cross")
+_STATE = re.compile(r"conv|ssm|recurrent|mamba")  # a cache of fixed size
 _ATTENTION_BIAS = 10  # the input of GroupQueryAttention without which it cannot hide a left pad
 
 
@@ -85,6 +86,8 @@ class Wiring:
         nodes = graph.all_nodes(self.export.editable_graph().graph)
         fused = (node for node in nodes if node.op_type == "GroupQueryAttention")
         counts = any(not "".join(node.input[_ATTENTION_BIAS:][:1]) for node in fused)
+        if counts and any(map(_STATE.search, self.caches)):  # pads would be the last that it saw
+            return ""
         return "" if not self.named("mask") else "right" if counts else "left"
 
     @property
@@ -170,6 +173,12 @@ class Wiring:
     def _cache_shape(self, slot: Slot, rows: int, length: int) -> tuple[int, ...]:
         """A size that the graph leaves open is the batch's, the length, or in the configs."""
         dims, export = list(slot.dims or ()), self.export
+        if _STATE.search(slot.name):
+            sizes = [dim if isinstance(dim, int) else export.setting(str(dim)) for dim in dims[1:]]
+            if not all(isinstance(size, int) for size in sizes):
+                words = f"cannot tell the size of the state {slot.name!r} ({slot})"
+                raise self._unknown("decoder", slot.name, words)
+            return (rows, *sizes)
         if len(dims) == 4:
             heads = export.setting("num_key_value_heads", "num_attention_heads", "n_head")
             width = export.setting("hidden_size", "n_embd", "d_model")

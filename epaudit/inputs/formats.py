@@ -21,13 +21,13 @@ from onnx import TensorProto
 
 from epaudit.base import EpauditError, listed
 from epaudit.base.user_code import function_in, guarded
-from epaudit.inputs import images
+from epaudit.inputs import images, sound, tables
 from epaudit.model.signature import Slot
 from epaudit.model.values import Array, dtype_of
 from epaudit.model.weights import to_array
 
 # Arrays by name. UNNAMED stands for the one array of a file that gives it no name. A Path stands
-# for a picture, protobuf or raw bytes, which only make sense once the input is known.
+# for a picture, a sound, protobuf or raw bytes, which only make sense once the input is known.
 Raw = dict[str, Any]
 UNNAMED = ""
 MAX_SAMPLE_BYTES = 4 << 30
@@ -41,8 +41,9 @@ def read_file(path: Path, runner: str | None = None) -> Iterator[Raw]:
     suffix = path.suffix.lower()
     if not is_readable(path):
         raise EpauditError(
-            f"cannot read {path}: epaudit takes {', '.join(_READERS)}, .json, .bin and pictures, "
-            "and never unpickles; save the arrays with numpy.savez"
+            f"cannot read {path}: epaudit takes {', '.join(_READERS)}, .json and .bin; as inputs "
+            f"also pictures, sounds, {', '.join(tables.SUFFIXES)}. It never unpickles; save the "
+            "arrays with numpy.savez"
         )
     try:
         if suffix != ".npz":
@@ -56,7 +57,12 @@ def read_file(path: Path, runner: str | None = None) -> Iterator[Raw]:
 
 
 def is_readable(path: Path) -> bool:
-    return path.suffix.lower() in {*_READERS, ".json", *RAW_SUFFIXES, *images.SUFFIXES}
+    return path.suffix.lower() in {*_READERS, ".json", *RAW_SUFFIXES} or is_recording(path)
+
+
+def is_recording(path: Path) -> bool:
+    """Whether it is a picture or a sound."""
+    return path.suffix.lower() in images.SUFFIXES | sound.SUFFIXES
 
 
 def _check_size(path: Path, size: int) -> None:

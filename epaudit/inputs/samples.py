@@ -9,20 +9,24 @@ from msgspec import Struct
 from onnx import ModelProto
 
 from epaudit.base import EpauditError, listed, replace, shape_text
-from epaudit.inputs import images
+from epaudit.inputs import images, sound
 from epaudit.inputs.adapt import adapt
+from epaudit.inputs.batching import Batcher
 from epaudit.inputs.changes import changes_for
+from epaudit.inputs.configs import Configs
 from epaudit.inputs.generate import Generator, check_size
 from epaudit.inputs.roles import roles
+from epaudit.inputs.rows import Origin
 from epaudit.inputs.sizes import Knob, Plan, Sizes
 from epaudit.inputs.sources import Gathered, Gatherer, Given, read_declared
+from epaudit.inputs.tables import Table, table_of
 from epaudit.model.signature import Slot
 from epaudit.model.values import Value, Values
-from epaudit.options import Options
+from epaudit.options import Options, Source
 from epaudit.records import InputInfo
 
 MAX_SAMPLES = 10_000  # also what stops a load_data() that never ends
-_TOO_MANY = f"more than {MAX_SAMPLES} samples; give a lower --samples"
+_TOO_MANY = f"more than {MAX_SAMPLES} samples, or batches of rows; give a lower --samples"
 _AHEAD_BYTES = 64 << 20
 
 
@@ -32,15 +36,19 @@ class Sample(Struct, frozen=True):
     label: str  # the swept sizes, where there is a sweep
     generated: tuple[str, ...]
     knobs: Mapping[str, Knob]
+    origin: Origin
 
 
 class Sampler:
     def __init__(self, model: ModelProto | None, slots: list[Slot], options: Options) -> None:
         self.model, self.slots, self.options = model, slots, options
         self.roles = roles(model, slots)
-        self.gatherer = Gatherer(slots, "input")
         self._first: Gathered = {}
         self._check()
+        self.configs = Configs([*filter(None, [options.tokenizer]), *options.beside])
+        fixed = [_narrowed(slot, _sweep(options)[0], options) for slot in slots]
+        self.gatherer = Gatherer(slots, "input", Batcher(model, fixed, self.configs, options))
+        self.sources = [*options.inputs, *_of_prompts(options)]
         changes = changes_for(model, slots, self.roles) if options.variation else {}
         self._change = changes.get(options.variation or "")
         if options.variation and not self._change:
@@ -60,9 +68,9 @@ class Sampler:
         for named in sweep:
             label = ", ".join(f"{k}={v}" for k, v in named.items() if len(options.dims[k]) > 1)
             given: Iterator[Gathered] = itertools.repeat({}, options.samples or 1)
-            if options.inputs:
-                given = itertools.islice(self.gatherer.samples(options.inputs), options.samples)
-            if options.inputs and not any(str(each).endswith(".py") for each in options.inputs):
+            if self.sources:
+                given = itertools.islice(self.gatherer.samples(self.sources), options.samples)
+            if self.sources and not any(str(each).endswith(".py") for each in options.inputs):
                 given = _counted_ahead(given, -(-MAX_SAMPLES // len(sweep)))
             for number, gathered in enumerate(given):
                 self._first = self._first if number else gathered
@@ -79,8 +87,7 @@ class Sampler:
         chosen = dict(sizes.named)
         for slot in self.slots:
             if given := gathered.get(slot.name):
-                dims = slot.dims and tuple(chosen.get(str(d), d) for d in slot.dims)
-                narrowed = replace(slot, dims=shapes.get(slot.name, dims))
+                narrowed = _narrowed(slot, chosen, self.options)
                 values[slot.name], changes = self._fit(given, narrowed)
                 origins[slot.name] = f"from {given.source}{': ' * bool(changes)}{changes}"
                 changed.update([slot.name] if changes else [])
@@ -113,13 +120,19 @@ class Sampler:
             for s in self.slots
             if s.name in values
         )
-        return Sample(values, inputs, label, tuple(slot.name for slot in missing), sizes.knobs)
+        sources = (given.origin for given in gathered.values())
+        origin = max(sources, key=lambda each: len(each.rows or each.labels), default=Origin())
+        generated = tuple(slot.name for slot in missing)
+        return Sample(values, inputs, label, generated, sizes.knobs, origin)
 
     def _fit(self, given: Given, slot: Slot) -> tuple[Value, str]:
         value, changes = given.value, list(given.changes)
         try:
             if isinstance(value, Path) and value.suffix.lower() in images.SUFFIXES:
                 value, words = images.read_image(value, slot, self.options)
+                changes.append(words)
+            elif isinstance(value, Path) and value.suffix.lower() in sound.SUFFIXES:
+                value, words = sound.read_sound(value, slot, self.configs.setting)
                 changes.append(words)
             elif isinstance(value, Path):
                 value = read_declared(value, slot)
@@ -133,6 +146,8 @@ class Sampler:
     def _check(self) -> None:
         options = self.options
         images.check_options(options)
+        if options.tokens:
+            raise EpauditError("--tokens is for a model that generates text; leave it out")
         if (
             options.seed < 0
             or not 1 <= (1 if options.samples is None else options.samples) <= MAX_SAMPLES
@@ -156,6 +171,19 @@ class Sampler:
                 f"--dim: the model has no dimension {name!r}; its named ones are {listed(dims)}, "
                 "and --shape sets the others"
             )
+
+
+def _narrowed(slot: Slot, sizes: Mapping[str, int], options: Options) -> Slot:
+    """With the sizes that the user has fixed."""
+    dims = slot.dims and tuple(sizes.get(str(dim), dim) for dim in slot.dims)
+    return replace(slot, dims=tuple(options.shapes.get(slot.name, ())) or dims)
+
+
+def _of_prompts(options: Options) -> list[Source | Table]:
+    """For a model that does not generate, they are texts or sounds like any other."""
+    sounds = [each for each in options.prompt if each.lower().endswith(tuple(sound.SUFFIXES))]
+    texts = [each for each in options.prompt if each not in sounds]
+    return [*sounds, *([table_of("--prompt", texts)] if texts else [])]
 
 
 def _counted_ahead(given: Iterator[Gathered], most: int) -> Iterator[Gathered]:

@@ -8,10 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from epaudit.base import EpauditError, listed
-from epaudit.inputs.formats import UNNAMED, Raw, is_readable, read_file, read_pb
+from epaudit.base import EpauditError, listed, replace
+from epaudit.inputs import sound
+from epaudit.inputs.batching import Batcher
+from epaudit.inputs.columns import is_name_of_labels
+from epaudit.inputs.formats import UNNAMED, Raw, is_readable, is_recording, read_file, read_pb
+from epaudit.inputs.labels import as_texts, label_column
 from epaudit.inputs.raw import read_raw
+from epaudit.inputs.rows import Origin
+from epaudit.inputs.tables import Table, is_table, read_table
 from epaudit.model.signature import Slot
+from epaudit.model.values import is_float
 from epaudit.options import Source
 
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"}
@@ -22,6 +29,7 @@ class Given:
     value: Any
     source: str
     changes: list[str] = field(default_factory=list)
+    origin: Origin = field(default_factory=Origin)
 
 
 Gathered = dict[str, Given]
@@ -45,10 +53,15 @@ def files_of(sources: Sequence[Source]) -> list[Path]:
 
 
 class Gatherer:
-    """`side` is "input" or "output". Arrays that the model does not know go into `ignored`."""
+    """`side` is "input" or "output". Arrays that the model does not know go into `ignored`.
 
-    def __init__(self, slots: list[Slot], side: str) -> None:
-        self.side = side
+    Tables are only read with a `batcher`.
+    """
+
+    def __init__(self, slots: list[Slot], side: str, batcher: Batcher | None = None) -> None:
+        self.side, self.batcher = side, batcher
+        self.labels = label_column(batcher.options) if batcher else ""
+        self.hearing = next((s.name for s in slots if is_float(s.dtype) and s.dims != ()), None)
         self.names = [slot.name for slot in slots]
         self.required = [slot.name for slot in slots if not slot.overridable]
         self.ignored: dict[str, None] = {}
@@ -63,9 +76,12 @@ class Gatherer:
             f"{count:,} file{'s' * (count > 1)} among the {self.side}s gave no sample, and "
             f"{'were' if count > 1 else 'was'} left out: {listed(self.unread)}"
         )
-        return [unknown] * bool(self.ignored) + [unread] * bool(count)
+        if labels := next(filter(is_name_of_labels, self.ignored), None):
+            unknown += f"; for the accuracy, give --labels {labels}" * bool(self.batcher)
+        of_tables = self.batcher.warnings if self.batcher else []
+        return [unknown] * bool(self.ignored) + [unread] * bool(count) + of_tables
 
-    def samples(self, sources: Sequence[Source]) -> Iterator[Gathered]:
+    def samples(self, sources: Sequence[Source | Table]) -> Iterator[Gathered]:
         """Sources of the same names follow each other; those of other names go side by side."""
         chains: dict[frozenset[str], list[Iterator[Gathered]]] = {}
         for source in sources:
@@ -91,20 +107,38 @@ class Gatherer:
             chosen = (part or first or {} for part, first in zip(parts, firsts, strict=True))
             yield {name: given for part in chosen for name, given in part.items()}
 
-    def _stream(self, source: Source) -> Iterator[Gathered]:
-        if isinstance(source, Mapping):
-            yield self._named(dict(source), "the given arrays", None, "")
-            return
-        name, path = split_source(source)
-        yield from self._folder(path, name) if path.is_dir() else self._file(path, name)
+    def _stream(self, source: Source | Table) -> Iterator[Gathered]:
+        if isinstance(source, Table):
+            yield from self._table(source)
+        elif isinstance(source, Mapping):
+            yield self._placed(dict(source), "the given arrays", None, "", Origin())
+        else:
+            name, path = split_source(source)
+            if path.is_dir():
+                yield from self._folder(path, name, path)
+            elif self.batcher and is_table(path):
+                yield from self._table(read_table(path))
+            else:
+                yield from self._file(path, name, path.name)
 
-    def _file(self, path: Path, name: str | None) -> Iterator[Gathered]:
+    def _table(self, table: Table) -> Iterator[Gathered]:
+        assert self.batcher
+        before = 0
+        for batch, words in self.batcher.batches(table):
+            origin, source = Origin(rows=batch.rows, before=before), f"{table.name}, {words}"
+            yield {name: Given(value, source, [], origin) for name, value in batch.values.items()}
+            before += len(batch.rows)
+
+    def _file(self, path: Path, name: str | None, place: str) -> Iterator[Gathered]:
         runner = name if path.suffix.lower() == ".json" and name not in self.names else None
+        if path.suffix.lower() in sound.SUFFIXES and path.stem not in self.names:
+            name = name or self.hearing
+        origin = Origin(place, is_single=is_recording(path))
         for raw in read_file(path, runner):
             is_results = runner and UNNAMED not in raw and self.side == "output"
-            yield self._named(raw, path.name, None if is_results else name, path.stem)
+            yield self._placed(raw, path.name, None if is_results else name, path.stem, origin)
 
-    def _folder(self, folder: Path, name: str | None) -> Iterator[Gathered]:
+    def _folder(self, folder: Path, name: str | None, top: Path) -> Iterator[Gathered]:
         entries = sorted((p for p in folder.iterdir() if not _is_hidden(p)), key=_natural)
         sets = [p for p in entries if p.is_dir() and p.name.startswith("test_data_set")]
         files = [p for p in entries if p.is_file() and is_readable(p) and p.suffix != ".py"]
@@ -112,14 +146,25 @@ class Gatherer:
         parts = [] if sets else numbered or [p for p in files if p.stem in self.names]
         usable = set(files)
         if parts:
-            yield {k: v for part in parts for k, v in next(self._file(part, name)).items()}
+            place = folder.relative_to(top).as_posix()
+            yield {k: v for part in parts for k, v in next(self._file(part, name, place)).items()}
         for entry in sets or entries:
             if entry.is_dir():
-                yield from self._folder(entry, name)
+                yield from self._folder(entry, name, top)
             elif not parts and entry in usable:
-                yield from self._file(entry, name)
+                yield from self._file(entry, name, entry.relative_to(top).as_posix())
             elif entry not in parts and not numbered:
                 self.unread[entry.name] = None
+
+    def _placed(
+        self, raw: Raw, source: str, name: str | None, stem: str, origin: Origin
+    ) -> Gathered:
+        """Labels may lie among the arrays."""
+        if self.labels and self.labels in raw:
+            labels = raw[self.labels] if self.labels in self.names else raw.pop(self.labels)
+            origin = replace(origin, labels=tuple(as_texts(labels, f"{self.labels!r} in {source}")))
+        named = self._named(raw, source, name, stem)
+        return {key: replace(given, origin=origin) for key, given in named.items()}
 
     def _named(self, raw: Raw, source: str, name: str | None, stem: str) -> Gathered:
         if name is not None:

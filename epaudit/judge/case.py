@@ -8,12 +8,13 @@ from msgspec import Struct
 from epaudit.backends import Call, Network, Run, Workload
 from epaudit.base import replace
 from epaudit.generation.script import Script
+from epaudit.judge.dataset import Dataset
 from epaudit.judge.judgement import Judgement
 from epaudit.judge.limits import NO_LIMITS, Limits
 from epaudit.judge.varier import Answered, Varier
 from epaudit.model.halving import narrowest_float
 from epaudit.model.quantisation import is_quantised_from
-from epaudit.records import InputInfo, Verdict
+from epaudit.records import InputInfo, OutputResult, Verdict
 
 
 class Case(Struct, frozen=True):
@@ -31,6 +32,7 @@ class Case(Struct, frozen=True):
     # What reports say of the samples. A cut has none of it.
     inputs: tuple[InputInfo, ...] = ()  # of the first
     labels: tuple[str, ...] = ()  # the swept sizes of each
+    dataset: Dataset | None = None  # the user's own samples in each
     generated: bool = False
     warnings: tuple[str, ...] = ()
     varying: frozenset[str] = frozenset()  # outputs in which the reference did not repeat itself
@@ -51,6 +53,11 @@ class Case(Struct, frozen=True):
     def has_own_answers(self) -> bool:
         """Whether its reference has just given them, as against a baseline or an arbiter."""
         return self.answers.target.model is self.model and bool(self.answers.runtime)
+
+    def count(self, calls: Iterable[Call]) -> int:
+        """How many samples they are to the user, for whom a batch of rows is several."""
+        dataset = self.dataset if self.dataset and self.dataset.counts_rows else None
+        return sum((len(dataset.of(call.sample)) or 1) if dataset else 1 for call in calls)
 
     def on(self, calls: Iterable[Call], concurrency: int = 1) -> Self:
         """With other calls of the same samples."""
@@ -104,7 +111,15 @@ class Case(Struct, frozen=True):
             return "bit for bit the reference"
         if worst.verdict.clean:
             return worst.reason
-        if not where and self.labels[1:]:
-            labels = dict(enumerate(self.labels))
-            where = labels.get(worst.sample, "a new sample") or f"sample {worst.sample}"
+        where = where or self._place_of(worst)
         return f"{worst.name}: {worst.reason}{f' ({where})' if where else ''}"
+
+    def _place_of(self, worst: OutputResult) -> str:
+        """In a batch, it is the user's sample that has the worst value."""
+        label = dict(enumerate(self.labels)).get(worst.sample, "a new sample")
+        if not label and self.dataset and self.dataset.is_batched:
+            rows, index = self.dataset.of(worst.sample), worst.worst_index
+            if index and worst.shape[0] >= len(rows):
+                return f"sample {rows[min(index[0], len(rows) - 1)].number}"
+            return f"the batch with sample {rows[0].number}"
+        return (label or f"sample {worst.sample}") if self.labels[1:] else ""

@@ -7,13 +7,13 @@ from typing import Literal, NamedTuple, Self
 
 from msgspec import Struct
 
-from epaudit.backends import Failure, Run, read_values
+from epaudit.backends import Call, Failure, Run, read_values
 from epaudit.backends.values import shapes_in
 from epaudit.base import mapped, progress, replace
 from epaudit.judge import margins
 from epaudit.judge.envelope import Envelope
 from epaudit.judge.limits import NO_LIMITS, Limits
-from epaudit.judge.losses import negligible
+from epaudit.judge.losses import negligible, usual_sizes
 from epaudit.judge.output import judge_outputs
 from epaudit.records import OutputResult, Symptom, Verdict, badness
 
@@ -87,6 +87,13 @@ class Judgement(Struct, frozen=True):
         ranked = sorted(pairs, key=lambda pair: (pair[1].verdict.severity, pair[1].error or 0))
         return dict(sorted({call.sample: score for call, score in ranked}.items()))
 
+    @property
+    def worst_outputs(self) -> dict[Call, Path]:
+        """Of each sample that was answered: those of its worst call."""
+        scored = zip(self.scores, self.run.workload.calls, self.run.outputs, strict=False)
+        ranked = sorted(scored, key=lambda each: (each[0].verdict.severity, each[0].error or 0))
+        return {call: file for _, call, file in ranked if not call.variation}
+
     def against(self, fault: Self) -> Literal["same", "gone", "other"]:
         """Whether this shows `fault` again. One that breaks in a new way is not the same fault."""
         if self.verdict.clean:
@@ -116,7 +123,7 @@ def judge_calls(
     worst: dict[str, tuple[OutputResult, int]] = {}
     scores: dict[Path, Score] = {}
     calls, is_shown, least = target.workload.calls, False, negligible(envelope.approximates)
-    has_sample = bool(calls) and not calls[0].variation
+    has_sample, usual = bool(calls) and not calls[0].variation, usual_sizes(reference)
     firsts = sorted({file: n for n, file in reversed([*enumerate(target.outputs)])}.values())
 
     def is_light(position: int) -> bool:
@@ -130,7 +137,7 @@ def judge_calls(
         if names and not envelope.ranks:  # rows are put in order across the outputs
             right = {name: right[name] for name in names}
         settles = (bool(names) or not firsts[1:]) and is_light(position)
-        return judge_outputs(right, got, envelope, call, rounding, limits, quick, settles)
+        return judge_outputs(right, got, envelope, call, rounding, limits, quick, settles, usual)
 
     for position, results in zip(firsts, mapped(results_of, firsts, threads), strict=True):
         call, file = calls[position], target.outputs[position]

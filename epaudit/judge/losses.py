@@ -1,14 +1,24 @@
 """How much of an output is lost, where any loss is rounding and only its size is in question."""
 
 import math
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from epaudit.backends import Run, read_values
+from epaudit.backends.values import shapes_in
 from epaudit.judge import margins
-from epaudit.judge.spread import flatten, is_continuous, measure
+from epaudit.judge.spread import Spread, flatten, is_continuous, measure
 from epaudit.model.rounding import APPROXIMATION
 from epaudit.model.values import SMALLEST_NORMAL, Array, Values
+
+FEW_VALUES = 64  # so many can all lie near zero by chance, as the logits of a toss-up do
+_LEAST_SAMPLES, _MOST_SAMPLES = 3, 64  # that say how large an output usually is
+
+Sizes = Mapping[str, float]  # by output: the root mean square that its values usually have
 
 
 class LostPart(NamedTuple):
@@ -54,7 +64,31 @@ def negligible(approximates: bool) -> float:
     return margins.NEGLIGIBLE * (APPROXIMATION if approximates else SMALLEST_NORMAL)
 
 
-def loss(expected: Values, got: Values, parts: bool = False, least: float = 0) -> float:
+def usual_sizes(reference: Run) -> Sizes:
+    """Of the outputs that have few values: the median over the samples."""
+    pairs = zip(reference.workload.calls, reference.outputs, strict=False)
+    files = list(dict.fromkeys(file for call, file in pairs if not (call.variation or call.link)))
+    sizes = defaultdict(list)
+    for file in files[:: len(files) // _MOST_SAMPLES + 1] if len(files) >= _LEAST_SAMPLES else ():
+        small = [n for n, shape in shapes_in([file]).items() if 0 < math.prod(shape) <= FEW_VALUES]
+        for name, value in read_values(file, small).items():
+            if is_continuous(array := flatten(value).array) and np.isfinite(array).all():
+                sizes[name].append(math.hypot(*map(float, np.abs(array).flat)) / array.size**0.5)
+    return {n: statistics.median_low(s) for n, s in sizes.items() if len(s) >= _LEAST_SAMPLES}
+
+
+def relative_error(spread: Spread, usual: float) -> float | None:
+    """A few values that are smaller than `usual` count as being of that size."""
+    least = usual * math.sqrt(spread.size) / spread.scale
+    is_sized = spread.continuous and spread.l2 and not spread.nonfinite
+    if is_sized and spread.size <= FEW_VALUES and spread.reference_l2 < least:
+        return spread.l2 / least
+    return spread.relative
+
+
+def loss(
+    expected: Values, got: Values, parts: bool = False, least: float = 0, usual: Sizes | None = None
+) -> float:
     """The largest relative error of any output or, with `parts`, of a lost part. Inf for none.
 
     An output that is off by no more than `least` anywhere has none.
@@ -62,7 +96,8 @@ def loss(expected: Values, got: Values, parts: bool = False, least: float = 0) -
     errors = [0.0]
     for name, value in expected.items():
         ours, theirs = flatten(value), flatten(got.get(name))
-        if (error := (spread := measure(ours, theirs)).relative) is None:
+        spread = measure(ours, theirs)
+        if (error := relative_error(spread, (usual or {}).get(name, 0))) is None:
             return math.inf
         errors.append(error * (spread.peak * spread.scale > least))
         if parts and (part := lost_part(ours.array, theirs.array)):

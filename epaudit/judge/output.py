@@ -14,7 +14,14 @@ from epaudit.judge.envelope import Envelope
 from epaudit.judge.evidence import Evidence
 from epaudit.judge.exact import wrong_places
 from epaudit.judge.limits import Limits, over_limit
-from epaudit.judge.losses import lost_part, negligible, without_shifts
+from epaudit.judge.losses import (
+    FEW_VALUES,
+    Sizes,
+    lost_part,
+    negligible,
+    relative_error,
+    without_shifts,
+)
 from epaudit.judge.spread import Spread, flatten, identical, measure
 from epaudit.judge.ties import tie_unit, untangle
 from epaudit.model import operators
@@ -33,6 +40,7 @@ def judge_outputs(
     limits: Limits,
     quick: bool = False,
     settles: bool = True,
+    usual: Sizes | None = None,
 ) -> list[OutputResult]:
     """Outputs are matched by name. The envelope is drawn only as far as it is needed.
 
@@ -45,9 +53,8 @@ def judge_outputs(
         if name not in got:
             results.append(_missing(name))
             continue
-        pair = _Pair(
-            name, value, ordered[name], rounding, ordered[name] is not got[name], limits.logits
-        )
+        is_moved, size = ordered[name] is not got[name], (usual or {}).get(name, 0)
+        pair = _Pair(name, value, ordered[name], rounding, is_moved, limits.logits, size)
         if found := pair.if_same():
             results.append(found)
         elif limit := limits.of(name):
@@ -78,6 +85,7 @@ class _Pair:
     rounding: Rounding
     reordered: bool
     are_logits: bool
+    usual_size: float
 
     def __post_init__(self) -> None:
         self.expected, self.got = flatten(self.expected_value), flatten(self.got_value)
@@ -85,6 +93,10 @@ class _Pair:
     @cached_property
     def error(self) -> Spread:
         return measure(self.expected, self.got)
+
+    @cached_property
+    def relative(self) -> float | None:
+        return relative_error(self.error, self.usual_size)
 
     def if_same(self) -> OutputResult | None:
         expected, got = self.expected, self.got
@@ -113,7 +125,7 @@ class _Pair:
             return found
         verdict, reason, figures = Verdict.UNSTABLE, "", dict[str, Any](basis="quantisation")
         if self._is_far():
-            reason = f"quantisation moves it {_distance(self.error.relative)}"
+            reason = f"quantisation moves it {self._distance()}"
         elif not self.are_logits and (part := lost_part(self.expected.array, self.got.array)):
             slices = some_of(list(map(str, part.slices)), 6)
             reason = (
@@ -202,17 +214,24 @@ class _Pair:
             return self._measured(Verdict.DIVERGED, reason, ratio, **figures)
         matters = error.peak * error.scale > negligible(evidence.envelope.approximates)
         if matters and self._is_far():
-            reason = f"rounding at {self.rounding} alone moves it {_distance(error.relative)}"
+            reason = f"rounding at {self.rounding} alone moves it {self._distance()}"
             return self._measured(Verdict.UNSTABLE, reason, ratio, **figures)
         reason = "near-tied rows are in another order" if self.reordered else "within rounding"
         return self._measured(Verdict.NOISE, reason, ratio, **figures)
 
     def _is_far(self) -> bool:
         """Too far to vouch for, whatever the reason."""
-        if (relative := self.error.relative) is None or relative <= margins.UNSTABLE:
+        if (relative := self.relative) is None or relative <= margins.UNSTABLE:
             return relative is None
         arrays = self.expected.array, self.got.array
         return not self.are_logits or without_shifts(*arrays) > margins.UNSTABLE
+
+    def _distance(self) -> str:
+        if self.relative is None:
+            return "away from zero"
+        if self.relative > 1 and self.error.continuous and self.error.size <= FEW_VALUES:
+            return f"by up to {self.error.peak * self.error.scale:.2g}, from values near zero"
+        return f"by {self.relative:.0%}"
 
     def _fault(self, evidence: Evidence, local: LocalError | None) -> str:
         # A fallback tolerance is no measurement, so the envelope's name is not used for it.
@@ -262,7 +281,7 @@ class _Pair:
     def _figures(self) -> dict[str, Any]:
         error, expected, got = self.error, self.expected.array, self.got.array
         index = self._worst_index()
-        figures: dict[str, Any] = {"relative_error": self.error.relative, "worst_index": index}
+        figures: dict[str, Any] = {"relative_error": self.relative, "worst_index": index}
         if expected.dtype.kind in "iu" and expected.itemsize > 2:
             figures["max_error"] = over_limit(expected, got, 1, 0)
         elif name_of(expected) != "string":
@@ -300,10 +319,6 @@ class _Pair:
             reordered=self.reordered,
             **figures,
         )
-
-
-def _distance(relative: float | None) -> str:
-    return "away from zero" if relative is None else f"by {relative:.0%}"
 
 
 def _times(ratio: float) -> str:

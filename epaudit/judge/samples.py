@@ -9,12 +9,14 @@ from epaudit.backends import Call, Failure, Network, Run, Runner, Workload, read
 from epaudit.backends.spec.backend import is_gap, mended
 from epaudit.backends.values import elements
 from epaudit.base import listed, progress, replace, shape_text
+from epaudit.inputs import sound
 from epaudit.inputs.changes import changes_for
 from epaudit.inputs.roles import roles
 from epaudit.inputs.samples import Sample, Sampler, dimension_names
 from epaudit.inputs.sizes import PLANS, Plan
 from epaudit.inputs.solving import proposals
 from epaudit.judge.case import Case
+from epaudit.judge.dataset import check_labels, check_max_drop, dataset_of
 from epaudit.judge.draws import unsteady
 from epaudit.judge.gaps import Refusal, Unanswered, gap_warnings
 from epaudit.judge.limits import Limits
@@ -34,6 +36,8 @@ def sample_case(runner: Runner, network: Network, options: Options, is_tied: boo
 
     With `is_tied`, a target only takes those sizes, so that no variation may change them.
     """
+    check_labels(options)
+    options = replace(options, beside=(*options.beside, network.source.path))
     try:
         return _sampled(runner, network, options, is_tied)
     except Refusal as refusal:
@@ -64,7 +68,10 @@ def _sampled(runner: Runner, network: Network, options: Options, is_tied: bool) 
     run, varying = _steadied(runner, run)
     labels = tuple(sample.label for sample in (first, *others))
     case = Case(run.target.network, run.workload, run, limits, varying=varying, labels=labels)
-    case = replace(case, inputs=first.inputs, generated=bool(first.generated))
+    origins = [sample.origin for sample in (first, *others)]
+    dataset = dataset_of(run, origins, sampler.configs, options)
+    check_max_drop(dataset, options)
+    case = replace(case, inputs=first.inputs, generated=bool(first.generated), dataset=dataset)
     varies = first.generated and options.varies
     if (varies and not varying) or options.deep:
         # What the user fixed is left alone. A search may change given values, though.
@@ -81,6 +88,7 @@ def _sampled(runner: Runner, network: Network, options: Options, is_tied: bool) 
         case = with_variations(runner, case, case.varier)
     runner.release(network.reference)
     warnings = (*_dull_outputs(case.answers), *sampler.gatherer.left_out)
+    warnings += dataset.warnings if dataset else ()
     return replace(case, workload=_workload(case.workload.calls, options), warnings=warnings)
 
 
@@ -143,6 +151,10 @@ def _rejected(sample: Sample, slots: list[Slot], failure: Failure) -> Refusal:
         advice = "Cast that output to float32 in the model"
     elif failure.symptom == "crash":
         advice = "Audit this release against another, as in --env onnxruntime==1.32.0 -t cpu@ENV"
+    elif sample.origin.place.lower().endswith(tuple(sound.SUFFIXES)):
+        advice = (
+            f"If it hears one window at a time, give its size, as --shape {slots[0].name}=1x512"
+        )
     elif generated:
         advice = f"Give {', '.join(flags)}{' or ' if flags else ''}real inputs with --inputs"
     else:

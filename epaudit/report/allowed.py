@@ -9,7 +9,7 @@ from epaudit.records import Record
 _ALLOWED: dict[type[Record], str] = {
     records.Audit: """schema created model reference fingerprint inputs samples results exit_code
         conclusion notes warnings distances upgrade reference_runtime reference_varies coverage
-        application original inputs_differ""",
+        application original inputs_differ batches""",
     records.Application: "blame process asked ran calls kept ways threads status",
     records.InputDifference: "input kind detail",
     records.ModelInfo: "name sha256 size nodes opset",
@@ -22,7 +22,10 @@ _ALLOWED: dict[type[Record], str] = {
     records.TargetResult: """target verdict reason outputs provider precision required symptom
         sample fix options variables runtime placement cost repeatable cache samples cause culprit
         history session binding concurrency faults nodes_checked node_errors answers metrics
-        original_cost generation known builds blame""",
+        original_cost generation known builds blame agreement accuracy""",
+    records.Agreement: "outputs samples changed",
+    records.Accuracy: """samples reference target interval changed max_drop outcome decides
+        needed""",
     records.Known: "state",
     records.Generation: "tokens compared agreement kl largest_kl first_difference curves",
     records.Flip: "prompt step margin near_tie",
@@ -37,7 +40,7 @@ _ALLOWED: dict[type[Record], str] = {
     records.Placement: "share nodes elsewhere estimated",
     records.Cost: "build_seconds latency_ms host_memory gpu_memory shared",
     records.CacheUse: "kind used",
-    records.SampleResult: "label verdict relative_error",
+    records.SampleResult: "label verdict relative_error rows",
     records.History: "change recorded summary placement latency_ms max_slowdown slowdown",
     records.Fault: "inputs trigger cause culprit remedy sample blame step",
     records.Cause: "kind summary fix onset experiments",

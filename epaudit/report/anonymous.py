@@ -115,6 +115,9 @@ def _result(result: TargetResult) -> TargetResult:
     result = replace(
         result, outputs=outputs, answers=tuple(answers), node_errors=tuple(nodes), metrics=metrics
     )
+    if agreement := result.agreement:
+        holding = tuple(names[name] for name in agreement.outputs if name in names)
+        result = replace(result, agreement=replace(agreement, outputs=holding))
     reason, faults = result.reason, result.faults and tuple(map(_fault, result.faults))
     if result.symptom == "error":  # of the other failures, the words are epaudit's own
         reason = "raised an error"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from xml.etree import ElementTree
 
 from epaudit.records import Audit, Verdict
+from epaudit.report.accuracy import decision_text
 from epaudit.report.words import detail_lines, printable, title_of
 
 
@@ -23,7 +24,10 @@ def audit_junit(audits: Sequence[Audit], errors: Mapping[str, str] | None = None
             details = "\n".join(
                 printable(f"{line.label}: {line.text}") for line in detail_lines(result)
             )
-            _case(suite, result.target, outcome, f"{result.verdict}: {result.reason}", details)
+            message = f"{result.verdict}: {result.reason}"
+            if result.accuracy and result.decision:
+                message = f"{result.target} {decision_text(result.accuracy)}"
+            _case(suite, result.target, outcome, message, details)
         if audit.exit_code and suite.find("*/failure") is None and suite.find("*/error") is None:
             _case(suite, "audit", "error", audit.conclusion)
     for name, message in (errors or {}).items():

@@ -5,20 +5,23 @@ from rich.text import Text
 from epaudit.base import some_of
 from epaudit.records import Figures, Repair
 from epaudit.report import words
+from epaudit.report.accuracy import interval_text, percent, points
 from epaudit.report.snippets import snippets
 from epaudit.report.terminal import blocks, closing_style, labelled, table_text, wrapped
-from epaudit.report.words import Line, Table
+from epaudit.report.words import Line
+
+_HEADERS = ["", "verdict", "error", "size", "accuracy", "change", "latency"]
 
 
 def repair_text(repair: Repair) -> Text:
     head = [*words.model_lines(repair.model, repair.original), Line("target", repair.target)]
     if repair.max_error is not None:
         head.append(Line("limit", f"a relative error of {repair.max_error:g} (--max-error)"))
-    rows = [
-        _row(name, each)
-        for name, each in (("before", repair.before), ("after", repair.after))
-        if each
-    ]
+    if repair.max_drop is not None:
+        head.append(Line("limit", f"{points(repair.max_drop)} of accuracy, at 95% (--max-drop)"))
+    steps = ((f"step {number}", each) for number, each in enumerate(repair.steps, 1))
+    named = (("before", repair.before), *steps, ("after", repair.after))
+    rows = [_row(name, each) for name, each in named if each]
     lines = []
     for edit in repair.edits:
         names = f": {some_of(edit.nodes, 6)}" if edit.kind in ("precision", "restored") else ""
@@ -29,7 +32,7 @@ def repair_text(repair: Repair) -> Text:
     return blocks(
         [
             labelled(head),
-            table_text(Table(["", "verdict", "error", "size", "latency"], rows)),
+            table_text(words.without_empty_columns(_HEADERS, rows)),
             labelled(lines),
             *(
                 Text(f"{language}\n", "bold") + Text("\n".join(f"  {s}" for s in some), "cyan")
@@ -42,4 +45,6 @@ def repair_text(repair: Repair) -> Text:
 
 def _row(name: str, figures: Figures) -> list[str]:
     error, size = words.figure(figures.relative_error), words.file_size(figures.size)
-    return [name, figures.verdict, error, size, words.milliseconds(figures.latency_ms)]
+    accuracy = figures.accuracy
+    by_labels = [percent(accuracy.target), interval_text(accuracy)] if accuracy else ["", ""]
+    return [name, figures.verdict, error, size, *by_labels, words.milliseconds(figures.latency_ms)]

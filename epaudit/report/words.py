@@ -17,13 +17,15 @@ from epaudit.records import (
     Verdict,
     badness,
 )
+from epaudit.report.accuracy import accuracy_text, changed_text, percent, sample_text
 
 _NAMED_NODES = 20
-_SAME_ANSWERS, _COVERED = 2, 12
+_SAME_ANSWERS, _COVERED, _CHANGED = 2, 12, 10
 _IN_THE_MODEL = (
     *("range", "precision", "optimizer", "converter", "quantisation", "unknown"),
     *("ignored", "formula", "fusion"),
 )
+_WEIGHTED = ("MatMul", "Gemm", "Conv", "Gather")  # such a layer is known by its own name
 _LATENCY_CHANGE = 1.3  # below this factor, a few timed runs cannot tell
 
 
@@ -87,7 +89,7 @@ def most_excessive(result: TargetResult) -> OutputResult | None:
     )
 
 
-def _without_empty_columns(headers: list[str], rows: list[list[str]]) -> Table:
+def without_empty_columns(headers: list[str], rows: list[list[str]]) -> Table:
     used = [i for i in range(len(headers)) if any(row[i] for row in rows)]
     return Table([headers[i] for i in used], [[row[i] for i in used] for row in rows])
 
@@ -98,6 +100,7 @@ def target_table(audit: Audit) -> Table:
         return [
             result.target,
             result.verdict,
+            percent(result.accuracy.target) if result.accuracy else "",
             figure(worst.relative_error) if worst else "",
             figure(worst.max_error) if worst else "",
             excess_text(most_excessive(result)) if worst else "",
@@ -112,6 +115,7 @@ def target_table(audit: Audit) -> Table:
     headers = [
         "target",
         "verdict",
+        "accuracy",
         "error",
         "largest",
         "excess",
@@ -122,7 +126,7 @@ def target_table(audit: Audit) -> Table:
         "host",
         "GPU",
     ]
-    return _without_empty_columns(headers, [row(result) for result in audit.results])
+    return without_empty_columns(headers, [row(result) for result in audit.results])
 
 
 def output_table(result: TargetResult, most: int) -> Table:
@@ -141,7 +145,7 @@ def output_table(result: TargetResult, most: int) -> Table:
 
     headers = ["output", "verdict", "error", "largest", "at", "excess", "cosine", "top-1 / k"]
     worst_first = sorted(result.outputs, key=badness, reverse=True)
-    return _without_empty_columns(headers, [row(output) for output in worst_first[:most]])
+    return without_empty_columns(headers, [row(output) for output in worst_first[:most]])
 
 
 def values_table(result: TargetResult) -> Table:
@@ -165,6 +169,11 @@ def input_lines(audit: Audit, most: int) -> list[str]:
         line for line, i in zip(lines[most:], audit.inputs[most:], strict=True) if i.changed
     ]
     shown += [f"and {len(lines) - len(shown)} more"] if len(shown) < len(lines) else []
+    if audit.batches:
+        calls = (
+            f"{audit.batches:,} batches; the first is shown" if audit.batches > 1 else "one batch"
+        )
+        return [*shown, f"{audit.samples:,} samples in {calls}"]
     return shown + ([f"{audit.samples} samples; the first is shown"] if audit.samples > 1 else [])
 
 
@@ -252,6 +261,8 @@ def sections(audit: Audit) -> list[tuple[str, TargetResult]]:
 def detail_lines(result: TargetResult) -> list[Line]:
     """What there is to say about a target, beyond its row in the table."""
     lines = [] if result.verdict.clean else [Line(result.verdict, result.reason)]
+    classes = list(_class_lines(result))
+    lines = [*lines, *classes] if result.verdict.fault else [*classes, *lines]
     if result.verdict.clean and any(output.reordered for output in result.outputs):
         lines.append(Line("note", "near-tied rows are in another order"))
     wrong = sorted((o for o in result.outputs if not o.verdict.clean), key=badness, reverse=True)
@@ -303,9 +314,22 @@ def detail_lines(result: TargetResult) -> list[Line]:
     return lines + [Line("note", note) for note in result.notes]
 
 
+def _class_lines(result: TargetResult) -> Iterator[Line]:
+    if result.accuracy:
+        yield Line("accuracy", accuracy_text(result.accuracy))
+    if (agreement := result.agreement) and agreement.changed:
+        told = (each.summary for each in result.answers if each.outputs[0] in agreement.outputs)
+        yield Line("changed", next(told, changed_text(agreement)))
+        yield from (Line("changed", sample_text(each)) for each in agreement.listed[:_CHANGED])
+        if agreement.listed[_CHANGED:]:
+            yield Line("changed", f"and {len(agreement.changed) - _CHANGED:,} more: see --json")
+
+
 def _meaning_lines(result: TargetResult) -> Iterator[Line]:
     """A changed answer is never left out."""
-    for number, answer in enumerate(sorted(result.answers, key=lambda each: not each.changed)):
+    told = result.agreement.outputs if result.agreement and result.agreement.changed else ()
+    answers = (each for each in result.answers if each.outputs[0] not in told)
+    for number, answer in enumerate(sorted(answers, key=lambda each: not each.changed)):
         if answer.changed or number < _SAME_ANSWERS:
             name = f"{', '.join(answer.outputs)}: " * (len(result.answers) > 1)
             yield Line("changed" if answer.changed else "answer", name + answer.summary)
@@ -355,9 +379,11 @@ def _fault_lines(fault: Fault) -> Iterator[Line]:
         for name, factor in zip(culprit.nodes, culprit.magnify, strict=True):
             yield Line("grows", f"{factor:,.0f} times in {name} ({ops[name]})")
     elif culprit and culprit.costs:
+        yield Line("costs", "the relative error of the outputs that each layer alone causes:")
         for cost in culprit.costs:
-            first = "" if cost.nodes[:1] in ((), (cost.name,)) else f", from {cost.nodes[0]}"
-            size = "NaN" if cost.error is None else figure(cost.error)
+            is_quantiser = cost.nodes[:1] not in ((), (cost.name,)) and cost.op not in _WEIGHTED
+            size = "NaN" if cost.error is None else f"{cost.error:.1%}"
+            first = f", from {cost.nodes[0]}" if is_quantiser else ""
             yield Line("costs", f"{size:>7}  {cost.name} ({cost.op}){first}")
     elif culprit:
         yield Line("culprit", culprit_text(culprit))
@@ -439,11 +465,16 @@ def audit_lines(audit: Audit) -> list[Line]:
 
 def next_lines(audit: Audit) -> list[Line]:
     """Points to `fix`, where a change to the model may help."""
-    causes = ((r.target, r.cause.kind) for r in audit.results if r.cause and not r.verdict.clean)
+    causes = ((r.target, r.cause.kind) for r in audit.results if r.cause and _is_open(r))
     target = next((target for target, kind in causes if kind in _IN_THE_MODEL), None)
     if not target or audit.application or audit.upgrade:
         return []
     return [Line("next", f"`epaudit fix`, with these options and -t {target}, looks for a repair")]
+
+
+def _is_open(result: TargetResult) -> bool:
+    """Whether there is something to repair, and not only labels to add."""
+    return result.decision == "beyond" or not (result.verdict.clean or result.decision)
 
 
 def change_lines(audit: Audit) -> list[str]:

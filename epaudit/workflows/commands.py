@@ -28,6 +28,10 @@ def command_for(runner: Runner, found: Finding, model: Path, each: Check, option
         "-S": [f"{key}={value}" for key, value in options.session.items()],
         "--concurrency": [options.concurrency],
         "--inputs": list(map(from_here, sources)),
+        "--prompt": options.prompt,
+        "--text-column": options.text_column,
+        "--tokenizer": [options.tokenizer and from_here(options.tokenizer)],
+        "--batch": [options.batch],
         "--range": [f"{name}={low:g}:{high:g}" for name, (low, high) in options.ranges.items()],
         "--seed": [options.seed],
     }

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 from epaudit.base import joined
 from epaudit.records import TargetResult, Verdict
+from epaudit.report.accuracy import changed_text, decision_text
+
+_NO_FAULTS = Verdict.IDENTICAL, Verdict.NOISE, Verdict.UNSTABLE
 
 
 def names_of(results: Sequence[TargetResult]) -> str:
@@ -25,15 +28,15 @@ def conclude(
     faults, unstable = having(Verdict.DIVERGED, Verdict.FAILED), having(Verdict.UNSTABLE)
     clean, skipped = having(Verdict.IDENTICAL, Verdict.NOISE), having(Verdict.SKIPPED)
     sentences, accepted = _faults(faults, clean), any(result.accepted for result in results)
-    if unstable:
-        sentences.append(
-            f"Cannot vouch for {names_of(unstable)}: rounding alone moves the outputs too far."
-        )
+    decided = [result for result in (*unstable, *clean) if result.decision]
+    outcomes = {result.decision for result in decided}
+    unstable = [result for result in unstable if not result.decision]
+    sentences += [*about_accuracy(decided), *_unstable(unstable)]
     if better := [r for r in clean if r.cause and r.cause.kind == "reference"]:
         sentences.append(
             f"The reference is wrong, and {names_of(better)} {'are' if better[1:] else 'is'} right."
         )
-    if matching := [result for result in clean if result not in better]:
+    if matching := [result for result in clean if result not in (*better, *decided)]:
         limited = any(o.basis == "limit" for result in clean for o in result.outputs)
         how = (
             "within your limit"
@@ -45,12 +48,15 @@ def conclude(
         sentences.append(
             f"{names_of(matching)} {'match' if matching[1:] else 'matches'} the {right} {how}."
         )
-    if changed := [r for r in clean if any(answer.changed for answer in r.answers)]:
-        sentences.append(f"Still, an answer changed on {names_of(changed)}.")
+    changed = [r for r in clean if not r.decision and any(each.changed for each in r.answers)]
+    if uncounted := [result for result in changed if not _counts_changes(result)]:
+        sentences.append(f"Still, an answer changed on {names_of(uncounted)}.")
+    if counted := [result for result in changed if _counts_changes(result)]:
+        sentences.insert(len(sentences) * bool(faults), _changes(counted))
     if shallow := [result for result in clean if result.nodes_checked == 0]:
         sentences.append(f"No node of {names_of(shallow)} could be checked.")
     if extreme := [
-        r for r in (*clean, *unstable) if any(f.inputs == "extreme" for f in r.faults or ())
+        r for r in having(*_NO_FAULTS) if any(f.inputs == "extreme" for f in r.faults or ())
     ]:
         sentences.append(f"Only extreme inputs set {names_of(extreme)} apart from it.")
     sentences += [*about_known(results), *[doubt] * bool(doubt)]
@@ -60,13 +66,46 @@ def conclude(
         sentences.append("This machine has an NVIDIA GPU, and nothing ran on it.")
     if faults:
         return 1, " ".join(["Fault:", *sentences])
-    if not (clean or unstable or accepted):
+    if "beyond" in outcomes:
+        return 1, " ".join(["Less accurate:", *sentences])
+    if not (clean or unstable or decided or accepted):
         return 3, " ".join(["Inconclusive: nothing was compared.", *sentences])
-    if unstable or gpu_idle or doubt or shallow or any(result.required for result in skipped):
-        return 3, " ".join(["Inconclusive.", *sentences])
+    is_unchecked = gpu_idle or doubt or shallow or any(result.required for result in skipped)
+    if unstable or outcomes - {"within"} or is_unchecked:
+        return 3, " ".join(["Inconclusive" + (":" if decided else "."), *sentences])
     if warned:
         sentences.append("Mind the warning.")
     return 0, " ".join(["No new fault:" if accepted else "No fault:", *sentences])
+
+
+def about_accuracy(results: Sequence[TargetResult]) -> list[str]:
+    """A sentence for each target on which its labels decide, with those that pass last."""
+    groups: dict[str, list[TargetResult]] = {}
+    for result in sorted(results, key=lambda each: (each.decision != "beyond", each.passes)):
+        if result.accuracy and result.decision:
+            groups.setdefault(decision_text(result.accuracy), []).append(result)
+    return [f"{names_of(some)} {words}." for words, some in groups.items()]
+
+
+def _unstable(results: Sequence[TargetResult]) -> list[str]:
+    """For a classifier, what has changed comes first."""
+    if not results:
+        return []
+    counted = [result for result in results if result.agreement]
+    words = f"Cannot vouch for {names_of(results)}: rounding alone moves the outputs too far."
+    is_unlabelled = any(not result.accuracy for result in counted)
+    advice = ["With --labels, the accuracy would settle it."] * is_unlabelled
+    return [*([_changes(counted)] if counted else []), words, *advice]
+
+
+def _counts_changes(result: TargetResult) -> bool:
+    return bool(result.agreement and result.agreement.changed)
+
+
+def _changes(results: Sequence[TargetResult]) -> str:
+    return (
+        joined(f"{changed_text(r.agreement)} on {r.target}" for r in results if r.agreement) + "."
+    )
 
 
 def about_known(results: Sequence[TargetResult]) -> list[str]:

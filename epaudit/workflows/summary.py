@@ -14,6 +14,7 @@ from epaudit.judge import Case
 from epaudit.judge.answers.tokens import generation_of
 from epaudit.judge.branches import branches_taken, untaken
 from epaudit.judge.checks import threads_for, varying_outputs
+from epaudit.judge.dataset import check_max_drop
 from epaudit.model import graph
 from epaudit.model.halving import holds_narrow_floats
 from epaudit.model.load import Model
@@ -25,7 +26,7 @@ from epaudit.workflows.audit import Audited, measured
 from epaudit.workflows.commands import from_here
 from epaudit.workflows.conclusion import conclude
 from epaudit.workflows.known import unused, with_known
-from epaudit.workflows.meanings import distances, metrics_of, with_answers
+from epaudit.workflows.meanings import distances, metrics_of, with_answers, with_samples
 from epaudit.workflows.names import Names
 from epaudit.workflows.prompts import with_generation, with_prompts
 from epaudit.workflows.results import result_of
@@ -39,6 +40,7 @@ def summarised(
 ) -> Audit:
     """Before it is redacted. `amend` has the last word on each result."""
     case, checks, gaps = audited.case, audited.checks, audited.gaps
+    check_max_drop(case.dataset, options)
     reference, model = case.answers.target, case.tested.source
     threads = 1 if options.metric or case.copy else threads_for(runner, case)
     own = mapped(partial(_result, runner, case, options), checks, threads)
@@ -77,7 +79,8 @@ def summarised(
         reference_runtime=case.answers.runtime or runtime,
         fingerprint=machine,
         inputs=case.inputs,
-        samples=len(case.samples),
+        samples=case.count(case.samples),
+        batches=len(case.samples) if case.dataset and case.dataset.is_batched else None,
         results=tuple(results),
         exit_code=code,
         conclusion=words,
@@ -117,7 +120,7 @@ def _result(runner: Runner, case: Case, options: Options, each: Check) -> Target
     elif not (
         each.is_given and each.verdict.clean and each.cause
     ):  # else the reference's are wrong
-        result = with_answers(result, case, seen)
+        result = with_samples(with_answers(result, case, seen), case, seen, options.max_drop)
     if options.metric:
         result = replace(result, metrics=metrics_of(case, seen, options.metric))
     if case.copy and ran.cost and each.target.caching not in ("user", "warm"):
@@ -150,6 +153,9 @@ def _missed(runner: Runner, case: Case, covered: Collection[str]) -> Iterator[st
         yield f"{more} branch{'es' * (more > 1)} that other shapes would take"
     if case.generated:
         yield "real inputs"
+    is_cached = any("past" in slot.name for slot in case.answers.takes)
+    if case.generated and is_cached and any("logits" in s.name for s in case.answers.gives):
+        yield "generation on a real cache (give --tokens)"
     if case.varier and case.varier.variations.knobs:
         wanted = (choices[0].name for choices in case.varier.variations.ordinary())
         yield from (name for name in dict.fromkeys(wanted) if name not in covered)

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import exports
+import graphs
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -17,6 +18,8 @@ import pytest
 
 import epaudit
 from epaudit import EpauditError
+from epaudit.generation.downloads import fetched
+from epaudit.inputs.configs import Configs
 
 pytest.importorskip("tokenizers", reason="needs the text extra")
 PROMPTS = ["w5 w9 w2 w30 w7 w11", "w3 w17"]
@@ -238,7 +241,8 @@ def hub(tmp_path, monkeypatch):
     def download(repository, name, revision):
         target = tmp_path / "hub/models--us--tiny/snapshots" / revision / name
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes((source / name).read_bytes())
+        if not target.exists():
+            target.write_bytes((source / name).read_bytes())
         taken.append(name)
         return target
 
@@ -278,3 +282,92 @@ def test_prompts_that_are_generated_side_by_side_give_the_same(folder, monkeypat
     audit = epaudit.compare(folder, targets="cpu", prompt=prompts, tokens=6)
     assert [each.tokens for each in audit.continuations] == [greedy(p, 6) for p in prompts]
     assert audit.exit_code == 0
+
+
+def test_weights_in_the_hubs_shared_store_are_brought_beside_their_model(hub, tmp_path):
+    folder = fetched(Path("hf://us/tiny"))
+    for number, name in enumerate(("model.onnx", "model.onnx_data")):
+        (blob := tmp_path / f"hub/blobs/{number:02}/hash").parent.mkdir(parents=True)
+        try:
+            (folder / name).symlink_to((folder / name).rename(blob))
+        except OSError:
+            pytest.skip("this user may not make links")
+    assert epaudit.compare("hf://us/tiny", targets="cpu", tokens=2).exit_code == 0
+    assert blob.read_bytes() == (folder / "model.onnx_data").read_bytes()
+
+
+def test_offline_the_hubs_cache_answers(hub, monkeypatch):
+    online = fetched(Path("hf://us/tiny"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.delattr("huggingface_hub.model_info")
+    assert fetched(Path("hf://us/tiny")) == online
+    with pytest.raises(EpauditError, match="HF_HUB_OFFLINE"):
+        fetched(Path("hf://us/tiny@other"))
+
+
+@pytest.mark.parametrize("revision", ["refs/pr/3", "refs%2Fpr%2F3"])
+def test_a_pull_request_is_a_revision(hub, monkeypatch, revision):
+    asked, client = [], pytest.importorskip("huggingface_hub")
+    info = client.model_info
+    monkeypatch.setattr(client, "model_info", lambda _, revision: asked.append(revision) or info())
+    file = fetched(Path(f"hf://us/tiny@{revision}/onnx/model.onnx"))
+    assert (asked, file.name) == (["refs/pr/3"], "model.onnx")
+
+
+def test_a_tokenizer_is_fetched_when_a_text_needs_it(hub):
+    audit = epaudit.compare("hf://us/tiny/onnx/model.onnx", [{"input_ids": [[1]]}], targets="cpu")
+    assert (audit.exit_code, "tokenizer.json" in hub) == (0, False)
+    file = Configs([fetched(Path("hf://us/tiny/onnx/model.onnx"))]).find("tokenizer.json")
+    assert (file.is_file(), hub[-1]) == (True, "tokenizer.json")
+
+
+def test_a_folder_of_variants_alone_is_run_as_a_loop(tmp_path):
+    models = {"model_q4": exports.decoder(), "model_uint8": exports.decoder()}
+    audit = epaudit.compare(exports.saved(tmp_path / "js", **models), targets="cpu", quick=True)
+    assert (audit.model.graphs, len(audit.continuations)) == (("model_q4.onnx",), 3)
+    assert "model_uint8.onnx" in audit.coverage.not_checked
+
+
+def with_a_state(step):
+    """Each token is mixed with the one before it, which a cache of fixed size holds."""
+    lines = f"""word = Gather(words, input_ids)
+        places_now = Gather<axis=1>(attention_mask, now) flat_now = Cast<to=1>(places_now)
+        third = Add(a1, a1) is_real = Unsqueeze(flat_now, third) own = Mul(word, is_real)
+        both = Concat<axis=1>(past_conv$0, own)
+        back = Neg(a1) zero = Sub(a1, a1) end = Shape<start=1, end=2>(both)
+        before = Slice(both, zero, back, a1)
+        present_conv$0 = Slice(both, {step}, a1)
+        token = Add(own, before)"""
+    model = exports.decoder(edit=("token = Gather(words, input_ids)", lines))
+    for values, name in (
+        (model.graph.input, "past_conv.0"),
+        (model.graph.output, "present_conv.0"),
+    ):
+        values.append(onnx.helper.make_tensor_value_info(name, 1, ["batch", 1, "hidden_size"]))
+    return model
+
+
+@pytest.mark.parametrize(("kept", "code"), [("back, end", 0), ("zero, a1", 1)])
+def test_a_state_of_fixed_size_is_carried_and_checked(tmp_path, kept, code):
+    config = {"text_config": {"hidden_size": exports.WIDTH}}
+    folder = exports.saved(tmp_path / "hybrid", config, model=with_a_state(kept))
+    audit = epaudit.compare(folder, targets="cpu", prompt="w3 w5", tokens=4)
+    assert (audit.exit_code, audit.results[0].generation.compared > 0) == (code, True)
+
+
+def test_a_separate_graph_of_embeddings_is_part_of_the_loop(tmp_path, standin):
+    decoder = exports.decoder(edit=("Gather(words, input_ids)", "Identity(inputs_embeds)"))
+    embeds = ["batch", "length", exports.WIDTH]
+    decoder.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info("inputs_embeds", 1, embeds))
+    decoder.graph.node[0].input[0] = "inputs_embeds"
+    text = """(int64[batch, length] input_ids) => (float[batch, length, 16] inputs_embeds) {
+        token = Gather(words, input_ids) back = Neg(token) inputs_embeds = Neg(back) }"""
+    embedding = graphs.model(text, words=graphs.normal(48, exports.WIDTH))
+    config = {"text_config": {"sliding_window": 300}}
+    models = {"decoder_model_merged_q4": decoder, "embed_tokens_q4": embedding}
+    folder = exports.saved(tmp_path / "multimodal", config, **models)
+    audit = epaudit.compare(folder, targets="cpu", prompt=PROMPTS[0], tokens=4)
+    assert (audit.exit_code, audit.continuations[0].tokens) == (0, greedy(PROMPTS[0], 4))
+    assert "lengths past the window of 300" in audit.coverage.not_checked
+    env = standin(fault="is wrong", op="Neg", factor=2)
+    assert epaudit.compare(folder, targets="cuda:fp32", env=env, tokens=2).exit_code == 1

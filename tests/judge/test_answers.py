@@ -88,7 +88,7 @@ def test_a_changed_answer_is_shown_under_a_clean_verdict():
     audit = epaudit.compare(
         graphs.identity(x), {"x": x}, targets="cpu", outputs={"y": y}, outputs_precision="fp16"
     )
-    assert (audit.exit_code, "an answer changed on external" in audit.conclusion) == (0, True)
+    assert (audit.exit_code, "1 of 1 answer changed on external" in audit.conclusion) == (0, True)
     for form in ("text", "markdown", "html"):
         assert "top-1 changed in 1 of 1 row" in epaudit.render(audit, form)
 

@@ -2,6 +2,7 @@
 
 import json
 
+import classifiers
 import graphs
 import numpy as np
 import onnxruntime as ort
@@ -11,6 +12,7 @@ from onnx.reference import ReferenceEvaluator
 import epaudit
 from epaudit.backends import Runner
 from epaudit.model.examples import normalisation
+from epaudit.report.repair import repair_text
 from epaudit.report.snippets import snippets
 
 DATA = graphs.DATA
@@ -158,3 +160,45 @@ def test_a_small_model_is_repaired_against_a_reference_on_one_thread(tmp_path, m
     monkeypatch.setattr(Runner, "run", watched)
     repair = epaudit.fix(normalisation(), tmp_path / "out.onnx", targets="cpu")
     assert (repair.exit_code, bool(repair.edits), threads) == (0, True, {True})
+
+
+def fixed_classifier(folder, steps, levels=127, **keywords):
+    asked = classifiers.with_a_copy(folder, steps, levels=levels) | keywords
+    return epaudit.fix(folder / "copy.onnx", folder / "out.onnx", **asked), asked
+
+
+def test_with_labels_only_the_layer_that_costs_accuracy_goes_back(tmp_path):
+    repair, asked = fixed_classifier(tmp_path, [0.1, 0.1, 1.5, 0.1, 0.1], labels="label")
+    assert (repair.exit_code, repair.max_drop, repair.max_error) == (0, 0.01, None)
+    assert ("i2" in repair.edits[0].nodes, "i0" in repair.edits[0].nodes) == (True, False)
+    assert (repair.samples, repair.after.accuracy.outcome) == (602, "within")
+    assert epaudit.compare(tmp_path / "out.onnx", **asked).exit_code == 0
+
+
+def test_a_copy_that_is_accurate_enough_is_left_alone(tmp_path):
+    repair, _ = fixed_classifier(tmp_path, [0.4] * 5, labels="label", max_drop=0.2)
+    assert (repair.exit_code, repair.edits, repair.after.verdict) == (0, (), "unstable")
+    assert "loses at most 20 points" in repair.conclusion
+
+
+@pytest.mark.parametrize("labels", [None, "label"])
+def test_a_repair_that_gives_back_most_of_the_size_is_no_success(tmp_path, labels):
+    repair, _ = fixed_classifier(tmp_path, [0.04] * 5, 3, labels=labels)
+    assert (repair.exit_code, (tmp_path / "out.onnx").exists()) == (1, False)
+    sizes = [each.size for each in (repair.before, *repair.steps)]
+    assert len(sizes) > 2 and sizes[-1] > (sizes[0] + repair.original.size) / 2 > sizes[-2]
+    assert repair.steps[-1].relative_error < repair.before.relative_error
+    assert "of the size that the copy saved" in repair.left[0]
+    assert "step 2" in repair_text(repair).plain
+
+
+@pytest.mark.parametrize("limit", [{"max_error": 0.05}, {"labels": "label", "max_drop": 0.01}])
+def test_the_users_own_limit_may_cost_the_size(tmp_path, limit):
+    repair, _ = fixed_classifier(tmp_path, [0.04] * 5, 3, **limit)
+    assert (repair.exit_code, "your limit demands that" in repair.notes[-1]) == (0, True)
+
+
+def test_too_few_labels_are_not_aimed_at(tmp_path):
+    repair, _ = fixed_classifier(tmp_path, [0.04] * 5, labels="label", samples=100)
+    assert (repair.exit_code, repair.max_drop, repair.max_error) == (0, None, 0.05)
+    assert "give 290 more" in repair.notes[0]

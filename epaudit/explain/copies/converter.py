@@ -13,6 +13,7 @@ from epaudit.backends import Call, Cure, OutOfTime, Run, RunFailed, Runner, Work
 from epaudit.base import progress, replace
 from epaudit.explain.attempts import ordinary_attempts
 from epaudit.explain.calls import narrowed
+from epaudit.explain.copies.batches import part_of, telling_case
 from epaudit.explain.copies.segments import broken, costliest, finding_in
 from epaudit.explain.copies.survey import Survey
 from epaudit.explain.examination import explained
@@ -22,6 +23,7 @@ from epaudit.explain.nodes import with_nodes
 from epaudit.explain.search import searched
 from epaudit.explain.triggers import shrunk
 from epaudit.judge import Case, Judgement, check, judge, margins
+from epaudit.judge.accuracy import accuracy_of, choices_of
 from epaudit.options import Options
 from epaudit.records import Verdict
 
@@ -33,6 +35,7 @@ def examine_copy(
     runner: Runner, case: Case, checks: Sequence[Check], options: Options, is_news: IsNews
 ) -> tuple[list[Check], Gaps]:
     """The checks, with a finding for each fault of either."""
+    whole, case = case, case if options.deep else telling_case(case, checks)
     converted = judge(runner, case, copy_run(runner, case))
     if converted.failure:
         checks, gaps = list(checks), Gaps(missed=["what --deep adds"] * bool(options.deep))
@@ -45,6 +48,8 @@ def examine_copy(
             for c, f in zip(checks, failed, strict=True)
         ], gaps
     checks, gaps = _of_providers(runner, case, converted, checks, options, is_news)
+    if spared := whole.count(whole.samples) - case.count(case.samples):
+        gaps.missed.append(f"the provider apart from the copy on {spared:,} of the samples")
     converter = _Converter(runner, case, converted, options, gaps)
     converter.look_into(case, converted)
     if options.deep:
@@ -69,7 +74,7 @@ def _of_providers(
 ) -> tuple[list[Check], Gaps]:
     own, inner = case.of_the_copy(converted.run), []
     for each in checks:
-        seen = judge(runner, own, each.judgement.run, partial=each.is_given)
+        seen = judge(runner, own, part_of(each.judgement.run, case), partial=each.is_given)
         # One that is nearer to the original than the reference's run of the copy is no suspect.
         is_nearer = _error(each.judgement, seen.sample) < _SHARED * _error(converted, seen.sample)
         seen = Judgement(seen.run, converted.scores) if is_nearer and not seen.failure else seen
@@ -171,11 +176,17 @@ class _Converter:
         try:
             each = replace(each, findings=(*self._shared(each), *each.findings))
             is_wanted = is_news and self.options.explain and not self._is_stuck
-            if each.verdict is Verdict.UNSTABLE and is_wanted:
+            if each.verdict is Verdict.UNSTABLE and is_wanted and not self._is_harmless(each):
                 return each.plus(self._costliest(each.judgement))
         except (OutOfTime, RunFailed) as error:
             return replace(each, notes=(*each.notes, str(error) or OUT_OF_TIME))
         return each
+
+    def _is_harmless(self, each: Check) -> bool:
+        """Whether the labels have shown that."""
+        choices = choices_of(self.case, each.judgement)
+        found = accuracy_of(self.case, each.judgement, choices, self.options.max_drop)
+        return bool(found and found.decides and found.outcome == "within")
 
     def _shared(self, each: Check) -> Iterator[Finding]:
         for found, error in self.found:

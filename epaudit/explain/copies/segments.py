@@ -17,12 +17,13 @@ from epaudit.explain.copies.switchboard import Switchboard
 from epaudit.explain.finding import Finding
 from epaudit.judge import Case, Judgement, check, margins
 from epaudit.judge.losses import loss
+from epaudit.judge.spread import flatten
 from epaudit.model import graph, operators
 from epaudit.model.quantisation import jittered, unquantised_name
 from epaudit.model.specification import is_checked
 from epaudit.model.splicing import Pairing, Segment
 from epaudit.model.weights import to_array
-from epaudit.records import LayerCost, Verdict
+from epaudit.records import LayerCost, LocalError, Verdict
 
 _MATTERS = 1.25  # times the error that is left without it
 _TRIED_ALONE, _RANKED, _DOUBTED = 3, 8, 12
@@ -122,14 +123,20 @@ def finding_in(survey: Survey, segment: Segment, known: Finding) -> Finding:
         [f"{what}: on the same inputs, {result.reason}", *_clipped(small.tested.graph)]
     )
     known = replace(
-        known, cure=_of_the_kernel(survey.runner, small, seen) or Cure("converter", summary)
+        known,
+        cure=_of_the_kernel(survey.runner, small, seen, result.local) or Cure("converter", summary),
     )
     original = tuple(map(graph.label, theirs))
     return known.at(ours, Finding(small, seen), minimal=len(ours) <= 12, original=original)
 
 
-def _of_the_kernel(runner: Runner, small: Case, seen: Judgement) -> Cure | None:
-    """If onnx.reference gets far nearer to the original with the very same nodes."""
+def _of_the_kernel(
+    runner: Runner, small: Case, seen: Judgement, local: LocalError | None
+) -> Cure | None:
+    """If onnx.reference gets far nearer to the original with the very same nodes.
+
+    Where only a few values are wrong, it must do so at the worst of those.
+    """
     copy, (call,) = small.tested.graph, small.workload.calls
     nodes = list(graph.all_nodes(copy.graph))
     if not seen.got or not all(is_checked(node, graph.opset(copy)) for node in nodes):
@@ -140,12 +147,15 @@ def _of_the_kernel(runner: Runner, small: Case, seen: Judgement) -> Cure | None:
         return None
     expected = read_values(small.answers.outputs)
     theirs, ours = (loss(expected, read_values(file)) for file in (book, seen.got))
+    words = f"{ours:.1%} off, and onnx.reference only {theirs:.1%}"
+    if local and not _NEARER * theirs < ours:
+        files = small.answers.outputs[0], book, seen.got
+        right, *others = (flatten(*read_values(f).values()).array[local.index] for f in files)
+        theirs, ours = (abs(float(value) - float(right)) for value in others)
+        words = f"{ours:.2g} off at {list(local.index)}, and onnx.reference only {theirs:.2g}"
     if not _NEARER * theirs < ours:
         return None
-    summary = (
-        f"the CPU kernel on this processor: it is {ours:.1%} off, and onnx.reference only "
-        f"{theirs:.1%} with the same nodes"
-    )
+    summary = f"the CPU kernel on this processor: it is {words} with the same nodes"
     if any(tensor.data_type == TensorProto.INT8 for tensor in copy.graph.initializer):
         summary += (
             ". Without VNNI, products of uint8 and int8 saturate. Quantise with reduce_range or "
@@ -209,7 +219,7 @@ def costliest(survey: Survey, unstable: Judgement, target: Target) -> Finding:
     )
     first = next(ranked)
     rest = itertools.takewhile(lambda each: each[1] >= _WORTH_NAMING * min(first[1], 1), ranked)
-    top = [first, *itertools.islice(rest, _RANKED - 1)]
+    top = sorted([first, *itertools.islice(rest, _RANKED - 1)], key=lambda each: -each[1])
     nodes = [node for segments, _, _ in top for s in segments for node in differing(pairing, s)[0]]
     what = "quantisation" if kind == "quantisation" else survey.case.limits.stored_in
     summary = f"{what}: the copy's nodes are right to their precision, and the loss adds up"

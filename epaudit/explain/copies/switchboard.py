@@ -10,7 +10,7 @@ from epaudit.backends import Call, Runner, Target, Workload, read_values
 from epaudit.base import progress, replace
 from epaudit.judge import Case
 from epaudit.judge.checks import envelope_of
-from epaudit.judge.losses import loss, negligible
+from epaudit.judge.losses import loss, negligible, usual_sizes
 from epaudit.model.splicing import Pairing, Segment
 
 _PATIENCE = 0.5  # of the time that is left, after which groups are no longer split
@@ -22,7 +22,8 @@ class Switchboard:
     def __init__(
         self, runner: Runner, case: Case, target: Target, pairing: Pairing, lossy: list[Segment]
     ) -> None:
-        self.runner, self.case, self.lossy = runner, case, lossy
+        self.runner, self.case, self.pairing, self.lossy = runner, case, pairing, lossy
+        self._usual = usual_sizes(case.answers)
         model, self._switches = pairing.switchboard(lossy)
         plain = replace(target.uncached, binding=False, keep=None, is_reference=True)
         plain = replace(plain, precision="fp32") if plain.converts else plain
@@ -38,8 +39,8 @@ class Switchboard:
         run, errors = self.runner.run(self._target, workload).succeeded(), []
         least = negligible(envelope_of(self.runner, self.case).approximates)
         for sample, file in run.by_sample.items():
-            expected = read_values(self.case.answers.by_sample[sample])
-            errors.append(loss(expected, read_values(file), self.case.limits.quantised, least))
+            expected, got = read_values(self.case.answers.by_sample[sample]), read_values(file)
+            errors.append(loss(expected, got, self.case.limits.quantised, least, self._usual))
             file.unlink()
         return max(errors)
 

@@ -47,7 +47,7 @@ class Answers:
                     continue
                 if labels := _mask_reader(name, array):
                     self._masks[name].add(*(_labelled(labels, a) for a in (array, theirs[name])))
-                elif kind := _kind_of_rows(name, array):
+                elif kind := kind_of_rows(name, array):
                     self._add_rows(name, kind, array, theirs[name], inputs)
 
     def __iter__(self) -> Iterator[Answer]:
@@ -79,11 +79,16 @@ class Answers:
 
 
 def _numbers(values: Values) -> dict[str, Array]:
-    arrays = ((name, value) for name, value in values.items() if isinstance(value, np.ndarray))
+    """And labels that are text."""
+    arrays = (
+        (name, value)
+        for name, value in values.items()
+        if isinstance(value, np.ndarray) and (value.dtype != object or kind_of_rows(name, value))
+    )
     return {
         name: array.astype(np.float32) if is_float(name_of(array)) and array.itemsize < 4 else array
         for name, array in arrays
-        if array.dtype.kind in "fiub" or is_float(name_of(array))
+        if array.dtype.kind in "fiubO" or is_float(name_of(array))
     }
 
 
@@ -116,7 +121,8 @@ def _labelled(labels: Callable[[Array], Array], scores: Array) -> Array:
     return np.where(broken if broken.shape == found.shape else broken.any(1), -1, found)
 
 
-def _kind_of_rows(name: str, like: Array) -> RowKind | None:
+def kind_of_rows(name: str, like: Array) -> RowKind | None:
+    """What each row of an output stands for, if that can be told."""
     if like.dtype.kind != "f":
         return "classes" if like.ndim in (1, 2) and _LABELS.search(name) else None
     if not 1 <= like.ndim <= 3 or like.shape[-1] < 2:

@@ -95,7 +95,7 @@ class Job(Struct, frozen=True):
                 options = replace(options, known=tuple(known))
         if recorded and self.name:
             _check_place(recorded)
-        audited = compared(runner, model, options)
+        audited = compared(runner, model, replace(options, beside=(model.path,)))
         audit = with_conversion(runner, summarised(runner, audited, options), audited.case, options)
         audit = redacted(runner, audited, audit)
         if recorded and not has_run(audited):
@@ -143,5 +143,6 @@ def named_files(options: Options, operands: Iterable[Model | None]) -> list[Path
     envs = (spec.partition("@")[2] for spec in (*options.targets, options.reference or ""))
     settings = (*options.options.values(), *options.session.values())
     words = (*operands, options.against, options.env, *envs, *options.custom_ops, *options.prompt)
+    words += (options.tokenizer, options.labels if isinstance(options.labels, str) else None)
     named = [Path(word) for word in (*words, *settings) if isinstance(word, str | os.PathLike)]
     return [*named, *files_of([*options.inputs, *options.outputs])]

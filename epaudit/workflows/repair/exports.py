@@ -14,8 +14,9 @@ from epaudit.model.load import Model
 from epaudit.options import Options
 from epaudit.records import Repair
 from epaudit.workflows.repair.candidate import Goal
-from epaudit.workflows.repair.fix import first_run, limit_of, repair_model, unrepaired, written
+from epaudit.workflows.repair.fix import first_run, goal_of, repair_model, unrepaired, written
 from epaudit.workflows.repair.saving import ships_with_tf32
+from epaudit.workflows.repair.tradeoff import too_large
 
 _ATTEMPTS = 3  # each holds single steps to half the error of the one before
 _BESIDE = (".json", ".txt", ".model", ".jinja")  # the configs and the tokenizer
@@ -27,9 +28,14 @@ def repair_export(
     """`output` is a new folder. It is written only once its files have passed in the loop."""
     if output.exists() or not output.absolute().parent.is_dir() or output.suffix == ".onnx":
         raise EpauditError(f"a repaired export is a folder; give -o a new one, and not {output}")
+    if model.embedding:
+        raise EpauditError(
+            f"fix cannot write a folder with a separate {model.embedding.path.name}; give it "
+            f"{model.file.name} alone"
+        )
     case, (first, *_) = first_run(runner, model, original, options)
     assert case.script
-    script, goal = case.script, Goal(runner, case, limit_of(case, first, options))
+    script, goal = case.script, goal_of(runner, case, first, options)
     repair = unrepaired(goal, first, len(script.prompts.each))
     if any(found.kind == "export" for found in first.findings):
         left = "its cached path differs from the whole sequence; give a sound export with --against"
@@ -47,6 +53,10 @@ def repair_export(
         if repair.left:
             break
         repair, missed = _checked(goal, first.judgement.run.target, options, folder, repair)
+        if repair.after and goal.is_too_large(repair.after.size):
+            left = too_large(goal, repair.after.size)
+            repair = replace(repair, left=(left,), steps=(repair.after,))
+            break
         if not repair.left:
             with replacing(output) as unfinished:
                 shutil.move(folder, unfinished)

@@ -1,6 +1,7 @@
 """Gives precision back where it buys most: fp32 for fp16 nodes, the original's for a copy's."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from epaudit.backends import Call, Runner, Target
 from epaudit.base import counted, progress, replace
@@ -17,14 +18,13 @@ from epaudit.model.quantisation import exposed, unexposed
 from epaudit.model.scaling import scaled_down
 from epaudit.model.splicing import Pairing, Segment, Side
 from epaudit.records import Edit
-from epaudit.workflows.repair.candidate import Candidate, Goal
+from epaudit.workflows.repair.candidate import Candidate, Goal, Step
+from epaudit.workflows.repair.tradeoff import stepwise
 
 _MARGIN = 0.75  # of the limit, for the inputs that the search has not seen
 _TIGHTER, _TRIES = 0.7, 8
 _PRUNED = 24  # segments, up to which each is tried without
 _BRIDGED = 2  # light segments between two that stay wide, which cost less than their casts
-
-Step = tuple[Candidate, Judgement]
 
 
 def scaled(goal: Goal, candidate: Candidate, seen: Judgement) -> Step | None:
@@ -39,15 +39,20 @@ def scaled(goal: Goal, candidate: Candidate, seen: Judgement) -> Step | None:
     return better, goal.check(better)
 
 
-def restored(goal: Goal, candidate: Candidate, seen: Judgement) -> Step | None:
-    """With the original's nodes where the copy is broken, or else where it loses most."""
+def restored(
+    goal: Goal, candidate: Candidate, seen: Judgement, broken_on: Call | None = None
+) -> Step | None:
+    """With the original's nodes where the copy is broken, or else where it loses most.
+
+    `broken_on` is a call on which it may be broken, though the goal is met.
+    """
     runner, case, model = goal.runner, goal.of(candidate), candidate.target.network
     whose = "the original's" if goal.case.copy else "fp32"
     if not goal.case.copy:
         if not holds_narrow_floats(model.graph):
             return None
         case = replace(case, model=model.of(widened(model.graph, runner.store)))
-    survey = Survey(runner, case, goal.missed(seen)[0])
+    survey = Survey(runner, case, broken_on or goal.missed(seen)[0])
     whole = exposed(model.graph, runner.dtypes(model))
 
     def made(segments: Sequence[Segment], kind: str, why: str) -> Candidate:
@@ -62,11 +67,16 @@ def restored(goal: Goal, candidate: Candidate, seen: Judgement) -> Step | None:
     if goal.case.copy and (wrong := broken(survey)):
         better = made(wrong, "restored", " where the copy is broken")
         return better, goal.check(better)
-    if not (lossy := survey.lossy):
+    if broken_on or not (lossy := survey.lossy):
         return None
     why = f" of {len(lossy)}, where rounding costs most"
     board = Switchboard(runner, case, candidate.target, survey.pairing, lossy)
-    return _enough(goal, seen, board, lambda some: made(some, "precision", why))
+    precise = partial(made, kind="precision", why=why)
+    if goal.max_drop and goal.case.copy:  # no error says how many answers it will change
+        return stepwise(goal, (candidate, seen), board, precise)
+    if (step := _enough(goal, seen, board, precise)) and goal.is_too_large(step[0].size):
+        return stepwise(goal, (candidate, seen), board, precise) or step
+    return step
 
 
 def kept(goal: Goal, candidate: Candidate, seen: Judgement) -> Step | None:
@@ -151,7 +161,8 @@ def _enough(
         chosen = _pruned(board, _chosen(board, chosen, calls, aim), calls, aim)
         progress.say(f"  trying {(candidate := made(chosen)).edits[-1].summary}")
         seen = goal.check(candidate)
-        if goal.is_met(seen) or seen.failure or len(chosen) == len(board.lossy):
+        is_last = len(chosen) == len(board.lossy) or goal.is_too_large(candidate.size)
+        if goal.is_met(seen) or seen.failure or is_last:
             break
         if (call := goal.missed(seen)[0]) in calls or board.error([], [call]) > aim:
             if call not in calls and not is_whole:

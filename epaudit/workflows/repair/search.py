@@ -13,8 +13,9 @@ from epaudit.explain.search import with_hidden
 from epaudit.judge import Judgement, check
 from epaudit.model import graph
 from epaudit.options import Options
-from epaudit.workflows.repair.candidate import Candidate, Goal
-from epaudit.workflows.repair.precision import Step, in_fp32, kept, restored, scaled
+from epaudit.workflows.repair.candidate import Candidate, Goal, Step
+from epaudit.workflows.repair.precision import in_fp32, kept, restored, scaled
+from epaudit.workflows.repair.tradeoff import too_large, with_step
 from epaudit.workflows.repair.workarounds import edit_for, worked_around
 
 _MOST_STEPS = 12
@@ -27,6 +28,9 @@ class Search:
         self.runner = runner
         self.deep = options.deep or any(found.source == "nodes" for found in first.findings)
         self._deadline = time.monotonic() + options.budget
+        # A part of a copy may be broken, and rounding hide that in the outputs.
+        parts = (found for found in first.findings if found.source == "converter" and found.cut)
+        self._broken_on = next((found.case.workload.calls[-1] for found in parts), None)
         self._stuck: Finding | None = None  # the fault for which there is no remedy
 
     def repaired(
@@ -37,8 +41,13 @@ class Search:
         try:
             with self.runner.within(self._deadline - time.monotonic()):
                 for _ in range(_MOST_STEPS):
+                    if goal.is_too_large(candidate.size):
+                        last = with_step(goal, candidate, seen)
+                        return last, [too_large(goal, candidate.size)]
                     if not goal.is_met(seen):
                         step = self._step(goal, candidate, seen)
+                    elif whole := self._unbroken(goal, candidate, seen):
+                        step = whole
                     elif masked := self._masked_fault(goal, candidate):
                         step = self._by_its_cure(goal, candidate, masked)
                     elif hidden := self._hidden_fault(goal, candidate):
@@ -51,6 +60,8 @@ class Search:
                     candidate, seen = step
         except OutOfTime:
             left = ["the search ran out of time; raise --budget"]
+        except RunFailed as error:
+            left = [f"the copy could not be set beside the original: {error}"]
         return candidate, [*goal.shortfall(seen), *left]
 
     def _step(self, goal: Goal, candidate: Candidate, seen: Judgement) -> Step | None:
@@ -60,6 +71,9 @@ class Search:
                 if step := remedy(goal, candidate, seen):
                     return step
         return self._around(goal, candidate, self._provider_fault(goal, candidate))
+
+    def _unbroken(self, goal: Goal, candidate: Candidate, seen: Judgement) -> Step | None:
+        return restored(goal, candidate, seen, self._broken_on) if self._broken_on else None
 
     def _around(self, goal: Goal, candidate: Candidate, fault: Finding | None) -> Step | None:
         self._stuck = fault

@@ -14,6 +14,7 @@ import msgspec
 from epaudit.backends.worker import serving, wire
 from epaudit.base import EpauditError, ledger, replace
 from epaudit.base.files import replacing
+from epaudit.judge.dataset import Dataset
 from epaudit.model.weights import Store
 from epaudit.options import KnownFault
 from epaudit.records import Audit, Record
@@ -70,6 +71,7 @@ class Baseline(Record, frozen=True, kw_only=True):
     known: tuple[KnownFault, ...] = ()
     max_slowdown: float | None = None
     mended: tuple[str, ...] | None = None  # its reference was; these operators went by the book
+    dataset: Dataset | None = None  # the names and labels of the user's samples
 
     @property
     def members(self) -> set[str]:

@@ -105,6 +105,7 @@ def save_baseline(
         known=tuple(options.known or ()),
         max_slowdown=options.max_slowdown,
         mended=tuple(answerer.session) if answerer.backend is MENDED else None,
+        dataset=case.dataset,
     )
     write_baseline(path, baseline, files)
 

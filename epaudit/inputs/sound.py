@@ -1,25 +1,57 @@
-"""Turns a recording into the log-mel spectrogram that Whisper's encoder takes."""
+"""Turns a recording into what a speech encoder takes: its samples, or Whisper's spectrogram."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from epaudit.base import EpauditError
 from epaudit.base.errors import needed
-from epaudit.generation.export import Export
-from epaudit.model.values import Array
+from epaudit.model.signature import Slot
+from epaudit.model.values import Array, dtype_of, is_float
 
+SUFFIXES = {".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif"}
 _DYNAMIC_RANGE = 8.0  # decades below the loudest band
 
 
-class Ear:
-    """With the sizes in an export's preprocessor_config.json, or else Whisper's usual ones."""
+def read_sound(path: Path, slot: Slot, setting: Callable[..., Any]) -> tuple[Array, str]:
+    """For one input, with words on what was done. `setting` looks into the model's configs."""
+    dims, extractor = slot.dims or (None, None), setting("feature_extractor_type") or ""
+    sizes = [size if isinstance(size, int) else 0 for size in dims]
+    is_spectrogram = len(dims) == 3 and sizes[1] != 1
+    is_whisper = "Whisper" in extractor or (not extractor and slot.name == "input_features")
+    if not is_float(slot.dtype) or len(dims) > 3 or (is_spectrogram and not is_whisper):
+        raise EpauditError(
+            f"of a sound, epaudit makes samples or Whisper's spectrogram, and {slot.name!r} takes "
+            f"{slot}; save its features as .npy"
+        )
+    ear = Ear(setting, sizes[1] if is_spectrogram else None)
+    ear.length = ear.length if is_spectrogram else sizes[-1] or ear.length
+    samples = ear.read(path)
+    done = [f"at {ear.rate:,} Hz"]
+    done += [f"cut to {ear.length / ear.rate:g} s"] * (samples.size > ear.length)
+    if is_spectrogram:
+        values, done = ear.features(samples), [*done, "as a log-mel spectrogram"]
+    else:
+        values = samples[: ear.length]
+        if setting("do_normalize"):
+            values = (values - values.mean()) / np.sqrt(values.var() + 1e-7)
+            done.append("normalised")
+        values = np.pad(values, (0, max(0, sizes[-1] - values.size)))
+    lead = [size or 1 for size in sizes[: -values.ndim]]
+    filled = np.broadcast_to(values, (*lead, *values.shape))
+    return filled.astype(dtype_of(slot.dtype), order="C"), ", ".join(done)
 
-    def __init__(self, export: Export, bands: int | None) -> None:
-        self.rate: int = export.setting("sampling_rate") or 16000
-        self.length: int = export.setting("n_samples") or 30 * self.rate
-        self._width, self._hop = export.setting("n_fft") or 400, export.setting("hop_length") or 160
-        self._bands = bands or export.setting("feature_size", "num_mel_bins") or 80
+
+class Ear:
+    """With the sizes in a model's preprocessor_config.json, or else Whisper's usual ones."""
+
+    def __init__(self, setting: Callable[..., Any], bands: int | None) -> None:
+        self.rate: int = setting("sampling_rate") or 16000
+        self.length: int = setting("n_samples") or 30 * self.rate
+        self._width, self._hop = setting("n_fft") or 400, setting("hop_length") or 160
+        self._bands = bands or setting("feature_size", "num_mel_bins") or 80
 
     def read(self, path: Path) -> Array:
         """In one channel, at the model's rate. It is cut a second past what the model hears."""
