@@ -47,7 +47,11 @@ def load_model():
 
 def export(case: dict[str, Any], path: Path, dynamo: bool) -> Any:
     """The newer exporter gives the program that torch.onnx.verification takes."""
-    net, example, axes = case.get("exported", case["load_model"])(), case["EXAMPLE"], case.get("AXES")
+    net, example, axes = (
+        case.get("exported", case["load_model"])(),
+        case["EXAMPLE"],
+        case.get("AXES"),
+    )
     how: dict[str, Any] = {"dynamic_axes": axes and dict.fromkeys(example, axes)}
     if dynamo:
         how = {"dynamic_shapes": axes and [axes] * len(example), "verbose": False}
@@ -87,7 +91,7 @@ def rows(folder: Path, names: list[str]) -> Iterator[list[object]]:
             exporter = "dynamo" if dynamo else "TorchScript"
             try:
                 program = export(case, path := folder / f"{source.stem}-{exporter}.onnx", dynamo)
-            except torch.onnx.OnnxExporterError:
+            except RuntimeError:
                 yield [source.stem, exporter, "the exporter refuses it"]
                 continue
             theirs = on_the_example(case, path, program)
@@ -103,7 +107,9 @@ def rows(folder: Path, names: list[str]) -> Iterator[list[object]]:
 def alone(source: Path) -> float:
     """The seconds that a new process takes to load it, and to run its example."""
     code = "import runpy, sys; c = runpy.run_path(sys.argv[1]); c['torch'].set_grad_enabled(False)"
-    code += "; m, e = c['load_model'](), c['EXAMPLE']; m(**e) if 'input_ids' in e else m(*e.values())"
+    code += (
+        "; m, e = c['load_model'](), c['EXAMPLE']; m(**e) if 'input_ids' in e else m(*e.values())"
+    )
     started = time.perf_counter()
     subprocess.run([sys.executable, "-c", code, source], check=True, capture_output=True)
     return time.perf_counter() - started

@@ -32,7 +32,18 @@ def cause_elsewhere(runner: Runner, case: Case, fault: Judgement) -> Cause:
     # The evaluator's own message, in brackets, may quote the model.
     kind, words = "outside" if ruling.side == "target" else "unknown", ruling.words.split(" (")[0]
     summary = f"fp16 does not explain them, and {words or 'the reference cannot be checked'}"
-    return Cause(kind=kind, summary=summary, fix="")
+    return Cause(kind=kind, summary=summary, fix=_if_from_the_source(case) * (kind == "outside"))
+
+
+def _if_from_the_source(case: Case) -> str:
+    """They may be right, and the graph wrong."""
+    is_torch = bool(case.model.proto and "torch" in case.model.graph.producer_name)
+    first = "call eval() before you take them. Then " * is_torch
+    return (
+        f"if they come from {'PyTorch' if is_torch else 'the model that was exported'}, {first}"
+        "suspect the export, in which tracing may have frozen a branch or a size: --against "
+        "SOURCE.py finds the place"
+    )
 
 
 def _of_fp16(runner: Runner, case: Case, fault: Judgement) -> Cause | None:

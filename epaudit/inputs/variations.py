@@ -124,25 +124,27 @@ class Variations:
         if self._spread and (large := self._large(_LARGE)):
             yield large
 
-    def for_an_export(self, lengths: Iterable[int]) -> Iterator[Choices]:
+    def for_an_export(self, lengths: Iterable[int], may_branch: bool) -> Iterator[Choices]:
         """Tracing keeps one way through the code, and one example's sizes.
 
-        At the `lengths`, the source says that it changes its ways.
+        At the `lengths`, the source says that it changes its ways. Unless it `may_branch` on
+        values, only a light model gets other ones.
         """
-        signs = (changes.NEGATED, changes.BELOW, changes.ABOVE)
+        telling = (changes.NEGATED, changes.BELOW, changes.ABOVE, changes.LEFT_PADDING)
         for name, change in self.changes.items():
-            is_cheap = self.light and not (change.extreme or change.rows)
-            if change.scales or change.steers or is_cheap or name in (*signs, changes.LEFT_PADDING):
+            is_telling = change.scales or change.steers or name in telling
+            if not (change.extreme or change.rows) and (self.light or (may_branch and is_telling)):
                 yield self._changed(name)
         yield from (self.ordinary() if self.light else ())
-        for name, knob in self.knobs.items():
-            for size in (1, 3) if knob.meaning == "batch" else (1, 7):
+        for name in self.knobs if self.light else self._spread:
+            for size in (1, 7) if name in self._spread else (1, 3):
                 sizes = (self._sizes(small, batch=1) | {name: size} for small in (*_SMALL, {}))
                 yield [Variation("each size alone", each) for each in sizes]
         for length in lengths:
             past = self._sizes({"sequence": length + 2, "batch": 1, "past": 0})
             yield [Variation("lengths past a switch of the source", past)]
-        yield from filter(None, [self._large(_LARGE), self.growing()[:1]])
+        if self.light or self._spread:
+            yield from filter(None, [self._large(_LARGE), self.growing()[:1]])
 
     def growing(self) -> list[Variation]:
         """Each is only for a model whose work at the one before is in proportion."""

@@ -1,6 +1,8 @@
 """Turns one target's check into its record."""
 
+import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from epaudit.backends import Run, Runner
 from epaudit.base import replace
@@ -96,9 +98,7 @@ def _fault(runner: Runner, case: Case, each: Check, found: Finding, options: Opt
         inputs="extreme" if found.source == "extreme" else "ordinary" if is_ours else "given",
         trigger=", in ".join(filter(None, (variation, found.trigger))),
         nearby=found.nearby,
-        command=""
-        if each.target.engine
-        else command_for(runner, found, case.tested.source.path, each, options),
+        command=_command(runner, case, each, found, options),
         cause=cause or (each.cause if each.is_given or not each.findings else None),
         culprit=culprit,
         remedy=_remedy(clean) if clean else None,
@@ -106,6 +106,14 @@ def _fault(runner: Runner, case: Case, each: Check, found: Finding, options: Opt
         blame=_blame(found, case, each) if is_asked else "",
         source=found.line,
     )
+
+
+def _command(runner: Runner, case: Case, each: Check, found: Finding, options: Options) -> str:
+    is_named = isinstance(options.source, str | os.PathLike | None)
+    if each.target.engine or not is_named or (case.script and found.kind == "source"):
+        return ""
+    options = replace(options, against=Path(options.source)) if options.source else options
+    return command_for(runner, found, case.tested.source.path, each, options)
 
 
 def _remedy(clean: Run) -> Remedy:

@@ -1,11 +1,12 @@
 """What a source did in one call. `worker/source_trace.py` says how that is seen."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
-from epaudit.backends.run import Call, Workload
+from epaudit.backends.run import Call, RunFailed, Workload
 from epaudit.backends.runner import Runner
 from epaudit.backends.target import Target
 from epaudit.backends.values import read_values
@@ -33,6 +34,7 @@ class Module(Struct, frozen=True):
 
 class Trace(NamedTuple):
     events: tuple[Event, ...]
+    calls: list[list[list[int]]]  # as they ended: the events that each gave, and those it used
     modules: dict[str, Module]  # the outermost first
     probes: Values  # by the events' numbers
 
@@ -44,4 +46,12 @@ def traced(runner: Runner, source: Target, call: Call) -> Trace:
         file = runner.store.new_path(".values")
         reply = worker.ask("trace", "run", inputs=call.inputs, output=file)
     events = msgspec.convert(reply["events"], tuple[Event, ...])
-    return Trace(events, msgspec.convert(reply["modules"], dict[str, Module]), read_values(file))
+    modules = msgspec.convert(reply["modules"], dict[str, Module])
+    return Trace(events, reply["calls"], modules, read_values(file))
+
+
+def may_branch(runner: Runner, source: Target) -> bool:
+    """Whether its way through its code can depend on its inputs' values, as far as it has run."""
+    with suppress(RunFailed), runner.pool.lease(source) as worker:
+        return bool(worker.ask("may_branch", "run"))
+    return True

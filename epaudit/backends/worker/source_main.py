@@ -17,12 +17,12 @@ import numpy as np
 if TYPE_CHECKING or __package__:
     from epaudit.backends.worker import serving, wire
     from epaudit.backends.worker.source_model import Source, Unusable, load
-    from epaudit.backends.worker.source_trace import Trace, is_users, undisturbed
+    from epaudit.backends.worker.source_trace import Trace, is_users, noticing, undisturbed
 else:
     import serving
     import wire
     from source_model import Source, Unusable, load
-    from source_trace import Trace, is_users, undisturbed
+    from source_trace import Trace, is_users, noticing, undisturbed
 
 Reply = dict[str, Any]
 MARK = "Traceback of the source:"
@@ -38,6 +38,7 @@ class Worker:
         self.source: Source | None = None
         self.in_eval, self.patience = False, 0.0
         self.unusable: Unusable | None = None
+        self.takes_values: bool | None = None  # out of tensors, in any call so far
 
     def hello(self) -> Reply:
         python = ".".join(map(str, sys.version_info[:3]))
@@ -73,9 +74,10 @@ class Worker:
         assert self.source
         started = time.perf_counter()
         for files, output in zip(inputs, outputs):
-            with self._reported(), undisturbed(self.in_eval):
+            with self._reported(), undisturbed(self.in_eval), noticing(self._left):
                 values = self.source(_feed(files))
             wire.write(Path(output), values)
+            self.takes_values = bool(self.takes_values)
         return [time.perf_counter() - started]
 
     def trace(self, inputs: list[str], output: str) -> Reply:
@@ -84,7 +86,14 @@ class Worker:
         with self._reported(), undisturbed(self.in_eval):
             trace = Trace(self.source, _feed(inputs))
         wire.write(Path(output), trace.probes)
-        return {"events": trace.events, "modules": trace.modules}
+        return {"events": trace.events, "calls": trace.calls, "modules": trace.modules}
+
+    def may_branch(self) -> bool:
+        """On its data. A module cannot, unless it has taken a value out of a tensor."""
+        return self.takes_values is not False or not (self.source and self.source.takes_tensors)
+
+    def _left(self, method: str, line: tuple[str, int]) -> None:
+        self.takes_values = True
 
     def usage(self) -> Reply:
         return {"libraries": {}, "memory": None}

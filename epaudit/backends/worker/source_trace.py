@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,8 +19,9 @@ else:
 
 _PROBED, _MOST_LINES = 2048, 20_000  # values of each tensor; lines of each module
 _LEAVING = {"__bool__", "item", "tolist", "numpy", "__int__", "__float__", "__index__"}
+_LEAVING |= {"__array__", "equal", "allclose", "is_nonzero", "__contains__"}
 _LIBRARY = re.compile(r"[\\/](torch|numpy|jax|keras)[\\/]|^<")
-_OURS = (str(Path(__file__).parent), str(Path(inspect.__file__).parent / "contextlib.py"))
+_OURS, _PYTHONS = str(Path(__file__).parent), str(Path(inspect.__file__).parent)
 
 Line = tuple[str, int]
 
@@ -34,8 +35,9 @@ def probe(array: Any) -> Any:
 
 
 def is_users(file: str) -> bool:
-    """Code of the model, and not of its framework or of epaudit."""
-    return not (_LIBRARY.search(file) or file.startswith(_OURS))
+    """Code of the model, and not of its framework, of Python or of epaudit."""
+    is_pythons = file.startswith(_PYTHONS) and "-packages" not in file
+    return not (_LIBRARY.search(file) or file.startswith(_OURS) or is_pythons)
 
 
 @contextmanager
@@ -66,15 +68,44 @@ def undisturbed(in_eval: bool) -> Iterator[None]:
                     buffer.data.copy_(value)
 
 
+def noticing(listener: Callable[[str, Line], None]) -> Any:
+    """Tells where the model's code takes a value out of a tensor. A tracer writes that down."""
+    if not (torch := torch_if_loaded()):
+        return ExitStack()
+
+    class Noticing(torch.overrides.TorchFunctionMode):  # type: ignore[misc,name-defined]
+        def __torch_function__(
+            self, function: Any, _: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if (name := getattr(function, "__name__", "")) in _LEAVING and (line := _asker()):
+                listener(name, line)
+            return function(*args, **(kwargs or {}))
+
+    return Noticing()
+
+
+def _asker() -> Line | None:
+    """The line that has called a tensor's method, if that is the model's."""
+    frame: Any = sys._getframe(2)
+    while re.search(r"_tensor\.py|overrides\.py", frame.f_code.co_filename) or (
+        frame.f_code.co_name == "__torch_function__"
+    ):
+        frame = frame.f_back
+    return (
+        (frame.f_code.co_filename, frame.f_lineno) if is_users(frame.f_code.co_filename) else None
+    )
+
+
 class Trace:
     """`events` are the float tensors in the order of their making, and `probes` their values.
 
     An event belongs to the module whose code has made it: an input to the caller. It `follows`
-    the events that went into that module, or into the modules within it.
+    that module's inputs. Each of the `calls` has the events that it gave, and those it used.
     """
 
     def __init__(self, source: Source, feed: dict[str, Any]) -> None:
         self.events: list[dict[str, Any]] = []
+        self.calls: list[tuple[list[int], list[int]]] = []
         self.probes: dict[str, Any] = {}
         self.modules: dict[str, dict[str, Any]] = {}
         self._names: dict[Any, str] = {}
@@ -83,9 +114,9 @@ class Trace:
         self._is_quiet = False  # while its own code runs
         self._root = self._enter_root(source)
         with ExitStack() as stack:
-            if torch := torch_if_loaded():
+            if torch_if_loaded():
                 stack.enter_context(_hooked(self._before, self._after))
-                stack.enter_context(self._noticing(torch))
+                stack.enter_context(noticing(self._left))
             stack.callback(sys.settrace, sys.gettrace())
             sys.settrace(self._on_line)
             outputs = source(feed, self._interpreter(source) if source.program else None)
@@ -125,9 +156,9 @@ class Trace:
     def _after(self, module: Any, arguments: Any, result: Any) -> None:
         with self._quiet():
             name, taken, first = self._stack.pop()
-            follows = [*taken, *range(first, len(self.events))]
-            for _, leaf in flattened(result):
-                self._add(leaf, name, follows)
+            used = [*taken, *range(first, len(self.events))]
+            given = [self._add(leaf, name, taken) for _, leaf in flattened(result)]
+            self.calls.append(([number for number in given if number is not None], used))
 
     @property
     def _current(self) -> str:
@@ -137,7 +168,6 @@ class Trace:
         """A tensor that is only handed on is one event."""
         version = getattr(value, "_version", 0)
         if (known := self._made.get(id(value))) and known[1] == version:
-            self.events[known[2]]["follows"] += [n for n in follows if n < known[2]]
             return known[2]
         if not hasattr(value, "shape") or (array := to_array(value)).dtype.kind != "f":
             return None
@@ -162,21 +192,9 @@ class Trace:
             lines.append((frame.f_code.co_filename, frame.f_lineno))
         return self._on_line
 
-    def _noticing(self, torch: Any) -> Any:
-        """Where a tensor's value leaves PyTorch, a tracer writes it down as a constant."""
-        trace = self
-
-        class Noticing(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-            def __torch_function__(
-                self, function: Any, _: Any, args: Any = (), kwargs: Any = None
-            ) -> Any:
-                entry, name = trace.modules[trace._current], getattr(function, "__name__", "")
-                is_new = name in _LEAVING and not (trace._is_quiet or entry["leaves"])
-                if is_new and is_users((frame := sys._getframe(1)).f_code.co_filename):
-                    entry["leaves"] = [name, frame.f_code.co_filename, frame.f_lineno]
-                return function(*args, **(kwargs or {}))
-
-        return Noticing()
+    def _left(self, method: str, line: Line) -> None:
+        if not (self._is_quiet or (entry := self.modules[self._current])["leaves"]):
+            entry["leaves"] = [method, *line]
 
     def _interpreter(self, source: Source) -> Any:
         """An exported program is flat. Each of its nodes knows its module and its line."""
@@ -197,6 +215,7 @@ class Trace:
                     follows = [numbers[each] for each in node.all_input_nodes if each in numbers]
                     if (number := trace._add(result, name, follows)) is not None:
                         numbers[node] = number
+                        trace.calls.append(([number], follows))
                 return result
 
         def watched(*arguments: Any, **keywords: Any) -> Any:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from epaudit.backends import Call, OutOfTime, RunFailed, Runner, Workload, read_values
 from epaudit.backends.source.backend import switching_lengths
+from epaudit.backends.source.traces import may_branch
 from epaudit.base import EpauditError, progress, replace
 from epaudit.explain.exports.causes import explained, unexplained
 from epaudit.explain.exports.padding import without_padding
@@ -12,6 +13,8 @@ from epaudit.explain.finding import OUT_OF_TIME, Check, Finding, Gaps
 from epaudit.explain.triggers import with_trigger
 from epaudit.inputs.variations import Variation
 from epaudit.judge import Case, Judgement, judge
+from epaudit.judge.checks import envelope_of
+from epaudit.judge.judgement import judge_calls
 from epaudit.judge.varier import Answered, distinct
 from epaudit.model import graph
 from epaudit.model.quantisation import quantises
@@ -36,7 +39,7 @@ def with_export(
         with runner.within(options.explain_budget):
             found = export.explained(found) if options.explain else found
     before, case = case, _with_answers(case, source)
-    checks = [_sharing(runner, before, case, each, found) for each in checks]
+    checks = [_against_the_source(runner, before, case, each, found) for each in checks]
     if all(each.verdict is Verdict.SKIPPED for each in checks):
         row = replace(export.target, label=EXPORT)
         own = Judgement(export.usual.run) if export.usual.failure else export.usual
@@ -74,17 +77,21 @@ def _with_answers(case: Case, source: Case) -> Case:
     return replace(case, answers=replace(run, target=replace(run.target, model=None)))
 
 
-def _sharing(runner: Runner, before: Case, case: Case, each: Check, found: Finding | None) -> Check:
-    """Its row shows how far it is from the source, if its own calls have the fault."""
-    if not found or each.verdict is Verdict.SKIPPED:
+def _against_the_source(
+    runner: Runner, before: Case, case: Case, each: Check, found: Finding | None
+) -> Check:
+    """Its row shows how far it is from the source. Its own faults are those against the graph."""
+    if each.verdict is Verdict.SKIPPED:
         return each
-    own = [] if before.answers.target.traits.name == "source" else each.faults(before)
-    if case is not before and not each.judgement.failure:
-        seen = judge(runner, case, each.judgement.run, partial=each.is_given)
-        if each.is_given and seen.verdict.clean:  # they are the source's own
-            return replace(each, judgement=seen, cause=None)
-        each = replace(each, judgement=seen if seen.verdict.fault else each.judgement)
-    return replace(each, findings=(found, *own))
+    own, seen = each.faults(before) * before.answers.target.traits.takes_edits, each.judgement
+    if case is not before and not seen.failure:
+        far = judge(runner, case, seen.run, partial=each.is_given)
+        far = without_padding(runner, case, far)
+        if each.is_given and far.verdict.clean:  # they may be the source's own
+            return replace(each, judgement=far, cause=None)
+        is_told = far.verdict.fault if found else far.verdict.clean and seen.verdict.clean
+        seen = far if is_told else seen
+    return replace(each, judgement=seen, findings=(found, *own) if found else each.findings)
 
 
 class _Export:
@@ -99,17 +106,15 @@ class _Export:
         self.usual = self.judged(source.on(source.samples))
 
     def judged(self, case: Case) -> Judgement:
-        """What lies at padded positions is anyone's guess, and so is not held against it."""
         calls = case.workload.calls
         if all(call in self.known for call in calls):
             run = case.answers.given(calls, (self.known[call] for call in calls))
         else:
             run = self.runner.run(case.model.reference, Workload(calls))
-        seen = judge(self.runner, case, replace(run, target=self.target))
-        if seen.verdict is Verdict.DIVERGED and (
-            unpadded := without_padding(self.runner, case, run)
-        ):
-            return judge(self.runner, unpadded, seen.run)
+        run, envelope = replace(run, target=self.target), envelope_of(self.runner, case)
+        seen = judge_calls(case.answers, run, envelope, case.limits, quick=True)
+        if seen.verdict.fault:
+            return without_padding(self.runner, case, judge(self.runner, case, run))
         return seen
 
     def fault(self, searches: bool) -> Finding | None:
@@ -147,7 +152,9 @@ class _Export:
         if too_long := [length for length in lengths if length > _LONGEST]:
             self.gaps.missed.append(f"the export at lengths past {too_long[0]:,}")
         known: list[Call] = list(self.source.workload.samples)
-        for choices in varier.variations.for_an_export([n for n in lengths if n <= _LONGEST]):
+        branches = may_branch(self.runner, self.source.answers.target)
+        lengths = [length for length in lengths if length <= _LONGEST]
+        for choices in varier.variations.for_an_export(lengths, branches):
             for each in distinct([varier.first_of(self.runner, choices)], known):
                 known.append(each.call)
                 yield each

@@ -39,13 +39,13 @@ class Twins:
                 self.found[number] = min(near, key=distances.__getitem__)
 
     def first_stray(self, control: "Twins | None") -> int | None:
-        """One that went into a tensor which has a twin has only been folded away, or moved.
+        """One that went into results which all have twins has only been folded away, or moved.
 
         With a `control` on which the two agree, only a module that has twins there counts.
         """
         events, accounted = self.trace.events, set(self.found)
-        for number in reversed(range(len(events))):
-            accounted.update(events[number].follows if number in accounted else ())
+        for given, used in reversed(self.trace.calls):
+            accounted.update(used if given and accounted.issuperset(given) else ())
         strays = [number for number in range(len(events)) if number not in accounted]
         twinned = [n for n in strays if control and control.like(self, n) in control.found]
         return next(iter(twinned or strays), None)
