@@ -17,13 +17,15 @@ from benchmarks.gpu import gpu
 from benchmarks.polygraphy import culprit, providers
 from benchmarks.repairs import repairs
 from benchmarks.scale import large, nodes, samples, start, steps
+from benchmarks.sentences import sentences
 from benchmarks.suites import cluster, suite
 from benchmarks.tensorrt import tensorrt, tensorrt_culprit
 from tabulate import tabulate
 
 USUAL = (providers, culprit, capture, suite, large, samples, nodes, steps, start)
 PARTS = {
-    part.__name__: part for part in (*USUAL, cluster, gpu, repairs, tensorrt, tensorrt_culprit)
+    part.__name__: part
+    for part in (*USUAL, cluster, gpu, repairs, sentences, tensorrt, tensorrt_culprit)
 }
 
 

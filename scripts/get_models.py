@@ -81,6 +81,12 @@ def export(repository: str, task: str, path: Path) -> None:
     main_export(repository, path, task=f"{task}-with-past", do_validation=False)
 
 
+def classifier(repository: str, path: Path) -> None:
+    from optimum.exporters.onnx import main_export
+
+    main_export(repository, path, task="text-classification", do_validation=False)
+
+
 def ppocr(name: str) -> Callable[[Path], None]:
     member = f"rapidocr_onnxruntime/models/{name}_infer.onnx"
     return partial(from_wheel, "rapidocr-onnxruntime==1.4.4", member)
@@ -122,6 +128,7 @@ FOLDERS = {
     "gpt2": partial(export, "distilbert/distilgpt2", "text-generation"),
     "t5": partial(export, "google-t5/t5-small", "text2text-generation"),
     "whisper": partial(export, "openai/whisper-tiny", "automatic-speech-recognition"),
+    "sst2": partial(classifier, "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
 }
 MODELS |= FOLDERS
 

@@ -4,7 +4,7 @@ import runpy
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from functools import partial
+from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +17,17 @@ def function_in(path: Path, name: str, meaning: str) -> Callable[..., Any]:
     function = guarded(path, runpy.run_path, str(path)).get(name)
     if not callable(function):
         raise EpauditError(f"{path} has no {name}(); define one that {meaning}")
-    return partial(guarded, path, function)
+    return update_wrapper(partial(guarded, path, function), function)  # for its signature
 
 
-def guarded(path: Path, function: Callable[..., Any], *arguments: object) -> Any:
+def guarded(
+    path: Path, function: Callable[..., Any], /, *arguments: object, **named: object
+) -> Any:
     """Call code of that file, which may import its neighbours, print or raise."""
     sys.path.insert(0, str(path.absolute().parent))
     try:
         with redirect_stdout(sys.stderr):  # stdout may be carrying JSON
-            return function(*arguments)
+            return function(*arguments, **named)
     except (Exception, SystemExit) as error:
         raise EpauditError(f"{path} raised {error!r}; fix the script") from error
     finally:

@@ -31,8 +31,9 @@ from epaudit.report.terminal import program_text
 from epaudit.workflows import gate
 
 _EXIT_CODES = (
-    "Exit codes: 0 no fault; 1 a target diverged or failed; 2 unusable model, input or option; "
-    "3 inconclusive: a target is unstable, or one that was asked for was not checked."
+    "Exit codes: 0 no fault; 1 a target diverged, failed or lost over --max-drop; 2 unusable "
+    "model, input or option; 3 inconclusive: a target is unstable, the labels are too few, or a "
+    "target that was asked for was not checked."
 )
 Env = Annotated[str | None, Option("--env", metavar="ENV", help=ENV)]
 ModelArgument = Annotated[str, Argument(metavar="MODEL")]

@@ -22,8 +22,8 @@ STDOUT = "-"
 _AUDITING = ("compare", "record", "verify", "run")
 # These come first in --help, in this order.
 _USUAL = (
-    *("targets", "inputs", "prompt", "fp16", "against", "max_error", "env", "quick", "deep"),
-    *("json", "html", "bundle"),
+    *("targets", "inputs", "labels", "prompt", "fp16", "against", "max_error", "env", "quick"),
+    *("deep", "json", "html", "bundle"),
 )
 
 Keywords = dict[str, Any]

@@ -11,9 +11,7 @@ from onnx import ModelProto
 
 from epaudit.base import EpauditError, hub, replace
 from epaudit.generation.embedding import EMBEDDING, with_embedding
-from epaudit.inputs.configs import CONFIGS as CONFIGS
-from epaudit.inputs.configs import GENAI, first_set, read_settings
-from epaudit.inputs.configs import TOKENIZER as TOKENIZER
+from epaudit.inputs.configs import CONFIGS, GENAI, TOKENIZER, first_set, read_settings
 from epaudit.inputs.roles import roles
 from epaudit.inputs.text import token_input
 from epaudit.model import graph

@@ -148,6 +148,14 @@ def output_table(result: TargetResult, most: int) -> Table:
     return without_empty_columns(headers, [row(output) for output in worst_first[:most]])
 
 
+def changed_table(result: TargetResult) -> Table:
+    """The samples whose answer changed, if there are more than its lines show."""
+    listed = result.agreement.listed if result.agreement else ()
+    rows = [[str(each.sample), each.expected, each.got, each.label, each.name] for each in listed]
+    headers = ["sample", "reference", "target", "label", "text or file"]
+    return without_empty_columns(headers, rows * (len(rows) > _CHANGED))
+
+
 def values_table(result: TargetResult) -> Table:
     """The expected and the actual values where the worst outputs are furthest off."""
     worst_first = sorted(result.outputs, key=badness, reverse=True)[:3]
@@ -322,7 +330,9 @@ def _class_lines(result: TargetResult) -> Iterator[Line]:
         yield Line("changed", next(told, changed_text(agreement)))
         yield from (Line("changed", sample_text(each)) for each in agreement.listed[:_CHANGED])
         if agreement.listed[_CHANGED:]:
-            yield Line("changed", f"and {len(agreement.changed) - _CHANGED:,} more: see --json")
+            yield Line(
+                "changed", f"and {len(agreement.changed) - _CHANGED:,} more, in --html and --json"
+            )
 
 
 def _meaning_lines(result: TargetResult) -> Iterator[Line]:

@@ -23,7 +23,10 @@ class Names:
     def __init__(self, models: Iterable[Model]) -> None:
         self._operators: dict[str, str] = {}  # of the node that has each name, or that makes it
         for model in models:
-            for part in model.parts.values() if isinstance(model, Export) else [model]:
+            parts = (
+                [*model.parts.values(), model.embedding] if isinstance(model, Export) else [model]
+            )
+            for part in filter(None, parts):
                 proto = read_skeleton(part.path) if part.proto else ModelProto()
                 for scope in (proto.graph, *(GraphProto(node=f.node) for f in proto.functions)):
                     for node in graph.all_nodes(scope):

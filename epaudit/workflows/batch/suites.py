@@ -24,6 +24,8 @@ _KEYWORDS = spellings(Options, "record") | spellings(Options, "compare")
 _TYPES: dict[str, Any] = {
     **{name: each.kind for name, each in _KEYWORDS.items() if each.flag},
     **dict.fromkeys(("targets", "inputs", "outputs", "custom_ops", "prompt", "engine"), _SEVERAL),
+    "text_column": _SEVERAL,
+    "labels": str | list[str | int],
     "options": dict[str, _SETTING],
     "session": dict[str, _SETTING | list[str] | dict[str, int]],
     "shapes": dict[str, list[int]],
@@ -36,7 +38,10 @@ _TYPES: dict[str, Any] = {
 _ON_THE_COMMAND = ("cluster", "anonymize", "template")  # they hold for a whole run
 _OF_A_MODEL = dict.fromkeys(("path", "name", "baseline"), str)
 _OF_A_FAULT: dict[str, Any] = {f.name: str for f in fields(KnownFault)} | {"nodes": tuple[str, ...]}
-_PATHS = ("path", "baseline", "against", "metric", "engine_cache", "bundle", "save_inputs")
+_PATHS = (
+    *("path", "baseline", "against", "metric", "engine_cache", "bundle", "save_inputs"),
+    "tokenizer",
+)
 _WORDS = {"str": "text", "int": "a whole number", "float": "a number", "bool": "true or false"}
 _WORDS |= {"array": "a list", "object": "a table"}
 _SLASHES = "write a path with /, or between single quotes"
@@ -145,7 +150,8 @@ class _Reader:
         if key == "targets":
             parts = (each.partition("@") for each in several)
             return [head + at + (env and self._if_there(env)) for head, at, env in parts]
-        return self._if_there(value) if key == "env" else value
+        may_be_a_path = key in ("env", "labels") and isinstance(value, str)
+        return self._if_there(value) if may_be_a_path else value
 
     def _known(self, table: dict[str, Any]) -> KnownFault:
         for key in {"target", "reason"} - table.keys():

@@ -10,7 +10,10 @@ from typing import Any
 from epaudit.backends.planning import engine_parts
 from epaudit.base import replace
 from epaudit.generation.downloads import fetched
-from epaudit.generation.export import CONFIGS, TOKENIZER, Export, open_model
+from epaudit.generation.export import Export, open_model
+from epaudit.inputs import sound
+from epaudit.inputs.configs import CONFIGS, TOKENIZER, TOKENIZER_CONFIG, Configs
+from epaudit.inputs.labels import FOLDERS, names_folders
 from epaudit.inputs.sources import split_source
 from epaudit.model.load import Model
 from epaudit.workflows.batch.jobs import Job
@@ -40,10 +43,12 @@ class Parcel:
             self.files[(top / file.relative_to(root)).as_posix()] = file
         return top / path.relative_to(root)
 
-    def add_model(self, model: Model) -> Path:
-        """With its weights and, for an export, its configs."""
+    def add_model(self, model: Model, is_fed: bool) -> Path:
+        """With its weights; and its configs, if it is an export or `is_fed` the user's data."""
         if not isinstance(model, Export):
-            return self.add(model.path, [model.path, *model.data_files])
+            configs, names = Configs([model.path]), (*CONFIGS, TOKENIZER, TOKENIZER_CONFIG) * is_fed
+            files = [model.path, *model.data_files, *filter(None, map(configs.find, names))]
+            return self.add(model.path, files, configs.folders[-1])
         beside = [model.home / name for name in (*CONFIGS, TOKENIZER)]
         return self.add(model.path, [*model.data_files, *beside], model.home)
 
@@ -66,8 +71,9 @@ def packed(job: Job, path: Path | None) -> tuple[Parcel, Model, Model | None]:
     else:
         assert path
         model = open_model(fetched(path, options.generates), options.generates)
+    is_fed = bool(options.inputs or options.prompt)
     if original := open_original(model, against):
-        keywords["against"] = parcel.add_model(original)
+        keywords["against"] = parcel.add_model(original, is_fed)
     for key in {"inputs", "outputs"} & keywords.keys():
         keywords[key] = list(map(parcel.add_source, getattr(options, key)))
     if options.custom_ops:
@@ -80,16 +86,27 @@ def packed(job: Job, path: Path | None) -> tuple[Parcel, Model, Model | None]:
     for key in ("metric", "engine_cache"):
         if isinstance(value := keywords.get(key), str | os.PathLike):
             keywords[key] = parcel.add(Path(value))
-    if (
-        isinstance(model, Export)
-        and model.setting("feature_size", "num_mel_bins")
-        and options.prompt
-    ):
-        keywords["prompt"] = [parcel.add(Path(each)) for each in options.prompt]
+    if tokenizer := options.tokenizer:
+        home = tokenizer if tokenizer.is_dir() else tokenizer.parent
+        files = [tokenizer, *(home / name for name in (*CONFIGS, TOKENIZER, TOKENIZER_CONFIG))]
+        keywords["tokenizer"] = parcel.add(tokenizer, files, home)
+    if names_folders(options):
+        keywords["labels"] = FOLDERS
+    elif isinstance(options.labels, str) and Path(options.labels).is_file():
+        keywords["labels"] = parcel.add(Path(options.labels))
+    hears = isinstance(model, Export) and model.setting("feature_size", "num_mel_bins")
+    if options.prompt:
+        keywords["prompt"] = [
+            parcel.add(Path(each))
+            if hears or (Path(each).suffix.lower() in sound.SUFFIXES and os.path.isfile(each))  # noqa: PTH113
+            else each
+            for each in options.prompt
+        ]
     baseline = RECORDED if job.command == "record" else None
     if job.baseline and job.command != "record" and job.baseline.is_file():
         baseline = parcel.add(job.baseline)
-    parcel.job = replace(job, model=parcel.add_model(model), baseline=baseline, keywords=keywords)
+    sent = parcel.add_model(model, is_fed)
+    parcel.job = replace(job, model=sent, baseline=baseline, keywords=keywords)
     return parcel, model, original
 
 

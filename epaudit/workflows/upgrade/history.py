@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from epaudit.base import replace
 from epaudit.records import Change, History, TargetResult, Verdict
-from epaudit.workflows.conclusion import about_known, names_of
+from epaudit.workflows.conclusion import about_accuracy, about_known, names_of
 
 REFERENCE = "reference"
 _SHARE_LOST = 0.5  # of the nodes that a provider took, past which it has fallen back
@@ -91,7 +91,10 @@ def safety(results: Sequence[TargetResult], exit_code: int) -> tuple[int, str]:
             "{} changed, and that is a fix: the recorded outputs were wrong. Record again.",
         ),
         (lost, "{} ran before, and now fell back."),
-        (having("known"), "The problem of {} was already in the baseline."),
+        (
+            [r for r in having("known") if not r.decision],
+            "The problem of {} was already in the baseline.",
+        ),
         (
             having("none", "rounding", "gained", clean=True),
             "{} gave the recorded outputs, to within rounding.",
@@ -100,8 +103,8 @@ def safety(results: Sequence[TargetResult], exit_code: int) -> tuple[int, str]:
         (skipped, "Not checked, as in the baseline: {}."),
     ]
     code = 1 if slow else exit_code or (3 if lost or untimed else 0)
-    parts.append(
-        ([r for r in results if any(a.changed for a in r.answers)], "An answer changed on {}.")
-    )
+    changed = [r for r in results if not r.decision and any(a.changed for a in r.answers)]
+    parts.append((changed, "An answer changed on {}."))
     sentences = [words.format(names_of(some)) for some, words in parts if some]
+    sentences += about_accuracy(results)
     return code, " ".join(["Not safe:" if code else "Safe:", *sentences, *about_known(results)])

@@ -97,6 +97,7 @@ def _recorded_case(
         stored_case(subject.model, run.given(calls, answers), options),
         inputs=baseline.audit.inputs,
         labels=tuple(sample.label for sample in baseline.samples if not sample.variation),
+        dataset=baseline.dataset,
         generated=baseline.generated,
         warnings=() if baseline.audit.application else baseline.audit.warnings,
     )
