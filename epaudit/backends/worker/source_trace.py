@@ -118,7 +118,7 @@ class Trace:
                 stack.enter_context(_hooked(self._before, self._after))
                 stack.enter_context(noticing(self._left))
             stack.callback(sys.settrace, sys.gettrace())
-            sys.settrace(self._on_line)
+            sys.settrace(None if source.program else self._on_line)  # which has no branches
             outputs = source(feed, self._interpreter(source) if source.program else None)
         for array in outputs.values():
             self._add(array, self._root, [])
@@ -203,7 +203,7 @@ class Trace:
         class Watching(torch.fx.Interpreter):  # type: ignore[misc,name-defined]
             def run_node(self, node: Any) -> Any:
                 result = super().run_node(node)
-                if node.op == "call_function":
+                if node.op in ("placeholder", "call_function"):
                     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
                     frames = re.findall(
                         r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or ""

@@ -63,7 +63,10 @@ def verify_baseline(
     # Today's reference gets a row of its own where it has changed.
     today = replace(subject.model.reference, is_reference=False, label=REFERENCE, required=True)
     plain = replace(case, copy=None, limits=replace(case.limits, stored_in="fp32", quantised=False))
-    if not (reference := check(runner, plain, today).verdict).clean:
+    reference = check(runner, plain, today).verdict
+    if any(result.cause and result.cause.kind == "source" for result in baseline.audit.results):
+        options = replace(options, explain=False)  # the graph has never given those answers
+    elif not reference.clean:
         targets += [today] * (not case.copy)
         if options.explain:
             case, options = past.with_its_reference()
