@@ -10,7 +10,7 @@ import numpy as np
 
 from epaudit.base import EpauditError, counted, listed
 from epaudit.inputs.columns import is_index, is_name_of_labels, looks_like_labels
-from epaudit.inputs.formats import read_file
+from epaudit.inputs.formats import is_readable, read_file
 from epaudit.inputs.rows import Row
 from epaudit.inputs.tables import SUFFIXES, Table, is_table, read_table
 from epaudit.options import Options
@@ -133,7 +133,7 @@ def _with_top(table: Table, column: int, cells: list[str], count: int) -> list[s
 
 
 def _is_file(row: Row) -> bool:
-    return PurePosixPath(row.name).suffix[1:].isalnum()
+    return is_readable(Path(row.name))
 
 
 def _by_file(

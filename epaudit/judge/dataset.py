@@ -9,7 +9,13 @@ from epaudit.base import EpauditError, counted, listed, replace
 from epaudit.inputs.configs import Configs
 from epaudit.inputs.labels import folder_of, labels_for, names_folders
 from epaudit.inputs.rows import Origin, Row
-from epaudit.judge.answers.classes import Classifier, classifier_of, with_names, with_threshold
+from epaudit.judge.answers.classes import (
+    Classifier,
+    classifier_of,
+    with_names,
+    with_threshold,
+    without_other_heads,
+)
 from epaudit.options import Options
 from epaudit.records import Record
 
@@ -68,8 +74,9 @@ def dataset_of(
     if not classifier:
         calls = tuple(_numbered(origins, itertools.repeat(1)))
         return Dataset(calls=calls, is_of_tables=True) if are_tables else None
-    outputs = (read_values(file, classifier.outputs) for file in answers.outputs)
-    classifier = with_threshold(classifier, outputs)
+    for refined in (with_threshold, without_other_heads):
+        outputs = map(read_values, answers.outputs, itertools.repeat(classifier.outputs))
+        classifier = refined(classifier, outputs)
     with nullcontext() if is_asked else suppress(EpauditError):  # config.json may be another's
         classifier = with_names(classifier, configs)
     counts = [len(classifier.answers(read_values(f, classifier.outputs))) for f in answers.outputs]

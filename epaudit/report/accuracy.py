@@ -33,7 +33,7 @@ def accuracy_text(accuracy: Accuracy) -> str:
 def decision_text(accuracy: Accuracy) -> str:
     """What follows the name of a target."""
     (before, after), limit = _right(accuracy), f"{points(accuracy.max_drop)} (--max-drop)"
-    start = f"gets {after:,} of {accuracy.samples:,} right, against {before:,}"
+    start = f"gets {after:,} of {accuracy.samples:,} right, against the reference's {before:,}"
     if accuracy.outcome == "unfit":
         return f"{start}, which is no better than chance; check that the labels are this model's"
     start += f", a change of {interval_text(accuracy)} at 95%"

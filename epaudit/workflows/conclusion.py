@@ -53,7 +53,7 @@ def conclude(
         sentences.append(f"Still, an answer changed on {names_of(uncounted)}.")
     if counted := [result for result in changed if _counts_changes(result)]:
         sentences.insert(len(sentences) * bool(faults), _changes(counted))
-    if shallow := [result for result in clean if result.nodes_checked == 0]:
+    if shallow := [r for r in having(*_NO_FAULTS) if r.passes and r.nodes_checked == 0]:
         sentences.append(f"No node of {names_of(shallow)} could be checked.")
     if extreme := [
         r for r in having(*_NO_FAULTS) if any(f.inputs == "extreme" for f in r.faults or ())

@@ -87,7 +87,7 @@ def summarised(
         command=options.command,
         notes=tuple(_model_notes(model)),
         warnings=warnings,
-        coverage=_coverage(runner, audited, options),
+        coverage=_coverage(runner, audited, results, options),
         reference_varies=varying,
         distances=distances(runner, case, checks),
     )
@@ -130,7 +130,9 @@ def _result(runner: Runner, case: Case, options: Options, each: Check) -> Target
     return result
 
 
-def _coverage(runner: Runner, audited: Audited, options: Options) -> Coverage:
+def _coverage(
+    runner: Runner, audited: Audited, results: Sequence[TargetResult], options: Options
+) -> Coverage:
     """A variation counts once a target has answered it, or has failed on it."""
     case, gaps = audited.case, audited.gaps
     runs = (each.judgement.run for each in audited.checks if each.judgement.run.outputs)
@@ -138,7 +140,11 @@ def _coverage(runner: Runner, audited: Audited, options: Options) -> Coverage:
     added = (call.variation for call in case.workload.samples if call in made)
     covered = tuple(filter(None, dict.fromkeys([*added, *gaps.covered])))
     missed = [] if case.script else list(_missed(runner, case, covered))
+    # The nodes of an unstable target are only checked as part of its explanation.
+    let_through = (r for r in results if r.verdict is Verdict.UNSTABLE and r.decision == "within")
+    shallow = [r.target for r in let_through if r.nodes_checked is None and not options.explain]
     missed += [
+        *(f"the nodes of {target}" for target in shallow if not options.quick),
         *gaps.missed,
         *_NOT_IF_QUICK * options.quick,
         *["what --deep adds"] * (not options.deep),

@@ -7,8 +7,10 @@ import zipfile
 import graphs
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from onnx import numpy_helper
+from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import epaudit
 from epaudit.explain.copies import twins
@@ -215,3 +217,18 @@ def test_a_clip_that_a_quantiser_has_taken_over_is_no_fault(tmp_path):
         epaudit.compare(copy, against=graphs.saved(tmp_path, original), targets="cpu").exit_code
         == 0
     )
+
+
+def test_a_kernel_that_saturates_in_a_few_values_is_blamed_where_it_runs(tmp_path):
+    weights, x = graphs.normal(256, 512) / 40, graphs.normal(32, 256)
+    weights[:2, 7], x[3, :2] = 1, 6  # two large products, side by side
+    text = "(float[n, 256] x) => (float[n, 512] y) { y = MatMul(x, w) }"
+    original, copy = graphs.saved(tmp_path, graphs.model(text, w=weights)), tmp_path / "copy.onnx"
+    quantize_dynamic(original, copy, weight_type=QuantType.QInt8)
+    if abs(ort.InferenceSession(copy).run(None, {"x": x})[0] - x @ weights)[3, 7] < 1:
+        pytest.skip("this processor does not saturate")
+    asked = {"against": original, "targets": "cpu"}
+    (fault,) = epaudit.compare(copy, {"x": x}, **asked).results[0].faults
+    assert (fault.blame, fault.cause.kind) == ("provider", "kernel")
+    precise = epaudit.compare(copy, {"x": x}, session={"session.x64quantprecision": 1}, **asked)
+    assert not precise.results[0].verdict.fault

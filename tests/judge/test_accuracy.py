@@ -5,6 +5,7 @@ import json
 import classifiers
 import graphs
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 from PIL import Image
@@ -231,3 +232,15 @@ def test_logits_near_zero_do_not_make_the_headline(tmp_path):
     assert audit.results[0].worst.relative_error < 0.1
     alone = compared(tmp_path / "copy.onnx", **asked | {"inputs": {"x": x[3]}}).results[0]
     assert alone.verdict == "unstable"
+
+
+@pytest.mark.parametrize(("node", "code"), [("Softmax(logits)", 0), ("Neg(logits)", 3)])
+def test_labels_vouch_only_for_the_outputs_that_give_their_answers(tmp_path, node, code):
+    asked = classifiers.with_a_copy(tmp_path, COARSE)
+    more = graphs.model(f"(float[n, 4] logits) => (float[n, 4] scores) {{ scores = {node} }}")
+    for name in ("model.onnx", "copy.onnx"):
+        model = onnx.load(tmp_path / name)
+        model.graph.node.extend(more.graph.node)
+        model.graph.output.extend(more.graph.output)
+        graphs.saved(tmp_path, model, name)
+    assert compared(tmp_path / "copy.onnx", labels="label", max_drop=0.3, **asked).exit_code == code

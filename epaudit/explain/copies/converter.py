@@ -9,7 +9,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
 
+import numpy as np
+
 from epaudit.backends import Call, Cure, OutOfTime, Run, RunFailed, Runner, Workload
+from epaudit.backends.values import read_value
 from epaudit.base import progress, replace
 from epaudit.explain.attempts import ordinary_attempts
 from epaudit.explain.calls import narrowed
@@ -24,6 +27,8 @@ from epaudit.explain.search import searched
 from epaudit.explain.triggers import shrunk
 from epaudit.judge import Case, Judgement, check, judge, margins
 from epaudit.judge.accuracy import accuracy_of, choices_of
+from epaudit.judge.checks import run_on
+from epaudit.judge.spread import flatten
 from epaudit.options import Options
 from epaudit.records import Verdict
 
@@ -194,11 +199,25 @@ class _Converter:
             if sample not in seen.by_sample and not each.is_given:
                 with suppress(OutOfTime):
                     seen = check(self.runner, found.case, seen.run.target.uncached)
-            if _error(seen, sample) >= _SHARED * error:
+            has_it = self._has_the_kernel(each, found) if found.kind == "kernel" else None
+            if _error(seen, sample) >= _SHARED * error if has_it is None else has_it:
                 is_shown = found.judgement.verdict.fault
                 yield replace(
                     found, noticed=found.judgement if is_shown else found.smallest.judgement
                 )
+
+    def _has_the_kernel(self, each: Check, found: Finding) -> bool | None:
+        """Its nodes alone tell, where an honest loss may be as large. None if they do not run."""
+        cut, wrong = found.smallest.case, found.smallest.judgement
+        if not (each.can_run and wrong.got and wrong.worst):
+            return None
+        if (run := run_on(self.runner, cut, each.judgement.run.target.uncached)).failure:
+            return None
+        files, local = (cut.answers.outputs[0], wrong.got, run.outputs[0]), wrong.worst.local
+        right, *others = (flatten(read_value(file, wrong.worst.name)).array for file in files)
+        errors = (np.abs(array.astype(float) - right) for array in others)
+        ours, theirs = (e[local.index] if local else np.linalg.norm(e) for e in errors)
+        return bool(theirs >= _SHARED * ours)
 
     def _costliest(self, seen: Judgement) -> Finding:
         """On the reference, and once for all, if it loses as much there."""

@@ -84,7 +84,7 @@ def classifier_of(reference: Run, is_asked: bool) -> Classifier | None:
     if is_asked and not (labels or scores):
         named = [name for name in floats if re.search("logit|prob|score", name, re.I)]
         labels, scores = single[:1], named or list(floats) * (len(floats) == 1)
-    if not (found := (*labels[:1], *scores[:1])):
+    if not (found := (*labels[:1], *scores)):
         return None
     width = floats[scores[0]].shape[1] if scores and scores[0] in floats else 0
     classes = _listed_classes(model) or tuple(map(str, range(width + (width == 1))))
@@ -111,6 +111,15 @@ def with_threshold(classifier: Classifier, outputs: Iterable[Values]) -> Classif
     arrays = (np.asarray(each[name], float) for each in outputs)
     is_share = not any(((array < 0) | (array > 1)).any() for array in arrays)
     return replace(classifier, threshold=0.5 * is_share)
+
+
+def without_other_heads(classifier: Classifier, outputs: Iterable[Values]) -> Classifier:
+    """Further outputs stay if they give the same answers, as probabilities beside logits do."""
+    first, *others = classifier.outputs
+    for values in outputs if others else ():
+        answers = classifier.answers(values)
+        others = [n for n in others if replace(classifier, outputs=(n,)).answers(values) == answers]
+    return replace(classifier, outputs=(first, *others))
 
 
 def _as_table(value: Value, is_column: bool) -> Array | None:

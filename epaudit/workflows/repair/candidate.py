@@ -104,7 +104,8 @@ class Goal(Struct, frozen=True):
         if self.max_drop:
             is_costly = accuracy.decides and tally.beside(self.max_drop) != "within"
         else:
-            is_costly = accuracy.reference - accuracy.target > accuracy.max_drop
+            drop = (tally.lost - tally.gained) / tally.samples
+            is_costly = accuracy.outcome != "unfit" and drop > accuracy.max_drop
         return {each.sample for each in choices if is_costly and each.got != each.expected}
 
     def _is_over(self, error: float | None) -> bool:

@@ -126,7 +126,7 @@ def goal_of(runner: Runner, case: Case, first: Check, options: Options) -> Goal:
     goal = Goal(runner, case, options.max_error or _usual_limit(case, first))
     accuracy = goal.accuracy(first.judgement)
     max_drop = options.max_drop or DEFAULT_DROP
-    labelled = case.dataset.labelled if case.dataset else 0
+    labelled = case.dataset.labelled if case.dataset and case.dataset.is_asked else 0
     are_enough = labelled and Tally(labelled).beside(max_drop) == "within"
     if are_enough and not (accuracy and accuracy.outcome == "unfit"):
         goal = replace(goal, limit=options.max_error, max_drop=max_drop)
@@ -135,7 +135,8 @@ def goal_of(runner: Runner, case: Case, first: Check, options: Options) -> Goal:
 
 
 def _about_the_labels(goal: Goal, first: Check) -> Iterator[str]:
-    if (accuracy := goal.accuracy(first.judgement)) and not goal.max_drop:
+    is_asked = goal.case.dataset and goal.case.dataset.is_asked
+    if is_asked and not goal.max_drop and (accuracy := goal.accuracy(first.judgement)):
         more = Tally(accuracy.samples).needed(accuracy.max_drop)
         why = (
             f"they are too few to show a loss within {points(accuracy.max_drop)}, even if no "
