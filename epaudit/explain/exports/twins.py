@@ -80,12 +80,14 @@ class Twins:
     def _counterpart(self, number: int, known: Collection[str]) -> str | None:
         """The nearest in value; or else the first of its shape after what it was made from."""
         event = self.trace.events[number]
-        distances = {n: far for n, far in self._distances(number).items() if n not in known}
+        distances = self._distances(number)
         if distances and min(distances.values()) < _RELATED:
             return min(distances, key=distances.__getitem__)
         places = {name: place for place, name in enumerate(self._probes)}
         start = max((places[self.found[n]] for n in event.follows if n in self.found), default=-1)
-        return next((name for name in distances if places[name] > start), None)
+        return next(
+            (name for name in distances if places[name] > start and name not in known), None
+        )
 
     def _distances(self, number: int) -> dict[str, float]:
         own = np.asarray(self.trace.probes[str(number)])
