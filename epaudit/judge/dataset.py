@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 
 from epaudit.backends import Run, read_values
+from epaudit.backends.values import shapes_in
 from epaudit.base import EpauditError, counted, listed, replace
 from epaudit.inputs.configs import Configs
 from epaudit.inputs.labels import folder_of, labels_for, names_folders
@@ -18,6 +19,8 @@ from epaudit.judge.answers.classes import (
 )
 from epaudit.options import Options
 from epaudit.records import Record
+
+_MOST_UNASKED = 100_000  # rows of arrays, which are each kept by name
 
 
 class Dataset(Record, frozen=True, kw_only=True):
@@ -61,37 +64,53 @@ def dataset_of(
     answers: Run, origins: Sequence[Origin], configs: Configs, options: Options
 ) -> Dataset | None:
     """None where each call is one sample, and nothing is classified."""
-    is_asked, given = options.labels is not None, (slot.name for slot in answers.gives)
-    if not (options.inputs or options.prompt):
+    is_asked, are_tables = options.labels is not None, all(origin.rows for origin in origins)
+    is_given = bool(options.inputs or options.prompt)
+    classifier = _classifier(answers, configs, is_asked) if is_given else None
+    counts = _counts(answers, classifier) if classifier else []
+    if not (classifier and _are_samples(counts, answers, origins, is_asked)):
+        if is_asked:
+            raise EpauditError(
+                "--labels is for a model that gives each sample one class, and "
+                f"{listed(slot.name for slot in answers.gives)} does not; leave it out, and use "
+                "--metric for another task"
+            )
+        calls = _numbered(origins, [1] * len(origins))
+        return Dataset(calls=tuple(calls), is_of_tables=True) if are_tables else None
+    dataset = Dataset(
+        calls=tuple(_numbered(origins, counts)),
+        classifier=classifier,
+        is_of_tables=are_tables,
+        is_asked=is_asked,
+        max_drop=options.max_drop,
+    )
+    return _as_given(dataset, options) if is_asked else _by_folders(dataset)
+
+
+def _classifier(answers: Run, configs: Configs, is_asked: bool) -> Classifier | None:
+    if not (classifier := classifier_of(answers, is_asked)):
         return None
-    classifier = classifier_of(answers, is_asked)
-    if not classifier and is_asked:
-        raise EpauditError(
-            f"--labels is for a model that gives each sample one class, and {listed(given)} does "
-            "not; leave it out, and use --metric for another task"
-        )
-    are_tables = all(origin.rows for origin in origins)
-    if not classifier:
-        calls = tuple(_numbered(origins, itertools.repeat(1)))
-        return Dataset(calls=calls, is_of_tables=True) if are_tables else None
     for refined in (with_threshold, without_other_heads):
         outputs = map(read_values, answers.outputs, itertools.repeat(classifier.outputs))
         classifier = refined(classifier, outputs)
     with nullcontext() if is_asked else suppress(EpauditError):  # config.json may be another's
-        classifier = with_names(classifier, configs)
-    counts = [len(classifier.answers(read_values(f, classifier.outputs))) for f in answers.outputs]
-    if any(count < max(1, len(each.rows)) for each, count in zip(origins, counts, strict=True)):
-        if is_asked:
-            raise EpauditError(
-                f"--labels: {classifier.outputs[0]!r} does not have one answer for each sample; "
-                "leave it out, and use --metric"
-            )
-        classifier = None
-    dataset = Dataset(calls=tuple(_numbered(origins, iter(counts))), classifier=classifier)
-    dataset = replace(
-        dataset, is_of_tables=are_tables, is_asked=is_asked, max_drop=options.max_drop
-    )
-    return _as_given(dataset, options) if is_asked else _by_folders(dataset)
+        return with_names(classifier, configs)
+    return classifier
+
+
+def _counts(answers: Run, classifier: Classifier) -> list[int]:
+    return [len(classifier.answers(read_values(f, classifier.outputs))) for f in answers.outputs]
+
+
+def _are_samples(
+    counts: Sequence[int], answers: Run, origins: Sequence[Origin], is_asked: bool
+) -> bool:
+    """Whether each call's answers are for its batch, and not for boxes that it has found."""
+    for count, call, origin in zip(counts, answers.workload.calls, origins, strict=True):
+        heights = {1, *(shape[0] for shape in shapes_in(call.inputs).values() if shape)}
+        if count not in heights or count < max(1, len(origin.rows)):
+            return False
+    return is_asked or bool(origins[0].rows) or sum(counts) <= _MOST_UNASKED
 
 
 def check_labels(options: Options) -> None:
@@ -108,10 +127,10 @@ def check_max_drop(dataset: Dataset | None, options: Options) -> None:
         raise EpauditError("--max-drop needs the right answers; give them with --labels")
 
 
-def _numbered(origins: Sequence[Origin], counts: Iterator[int]) -> Iterator[tuple[Row, ...]]:
+def _numbered(origins: Sequence[Origin], counts: Sequence[int]) -> Iterator[tuple[Row, ...]]:
     """The rows of each call. A file of arrays has as many as the model gives answers for."""
     done = 0
-    for origin, count in zip(origins, counts, strict=False):
+    for origin, count in zip(origins, counts, strict=True):
         count, start = 1 if origin.is_single else count, done - origin.before
         if origin.labels and len(origin.labels) != count:
             raise EpauditError(
@@ -149,13 +168,12 @@ def _as_given(dataset: Dataset, options: Options) -> Dataset:
         warnings.append("the model does not name its classes, so the folders count from A to Z")
     for row, label in zip(rows, labels, strict=True):
         if label and label not in found:
+            other = ". For a regressor, use --metric" * (classifier.threshold is not None)
             known = listed(map(classifier.name_of, classifier.classes or ("0", "1")))
             raise EpauditError(
                 f"--labels: {label[:40]!r}, of sample {row.number} ({row.name[:40]}), is none of "
                 f"the model's classes, which are {known}; give those or their numbers from 0, or "
-                "name the classes as id2label in a config.json beside the model"
-                + ". For a regressor, use --metric"
-                * (classifier.threshold is not None)
+                "name the classes as id2label in a config.json beside the model" + other
             )
     if not kinds:
         raise EpauditError("--labels gives no sample a label; check the file, or the folders")

@@ -244,3 +244,12 @@ def test_labels_vouch_only_for_the_outputs_that_give_their_answers(tmp_path, nod
         model.graph.output.extend(more.graph.output)
         graphs.saved(tmp_path, model, name)
     assert compared(tmp_path / "copy.onnx", labels="label", max_drop=0.3, **asked).exit_code == code
+
+
+def test_the_classes_of_boxes_are_not_those_of_samples(tmp_path):
+    text = """(float[1, 5, 3] x) => (int64[5] labels) {
+        boxes = Squeeze(x) labels = ArgMax<axis=1, keepdims=0>(boxes) }"""
+    model, inputs = graphs.saved(tmp_path, graphs.model(text)), {"x": graphs.normal(1, 5, 3)}
+    assert compared(model, inputs).results[0].agreement is None
+    with pytest.raises(EpauditError, match="gives each sample one class"):
+        compared(model, inputs, labels=[0] * 5)
