@@ -40,6 +40,8 @@ def write_bundle(
     steps = [block for name, each in usable.items() for block in _steps(name, places[name], each)]
     pictured = any(output.pictures for result in audit.results for output in result.outputs)
     named = "the names of your model, its inputs, outputs and culprit nodes, the worst values"
+    quotes = any(result.agreement and result.agreement.listed for result in audit.results)
+    named += ", the texts or names of the samples whose answer changed" * quotes
     named += ", and small pictures of outputs" * pictured
     told = [
         f"It holds the report, with {'figures and shapes but no names' if anonymous else named}.",

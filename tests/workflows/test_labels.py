@@ -1,6 +1,7 @@
 """Text and labels in a suite, a baseline, a metric's file and a job for another machine."""
 
 import shutil
+import zipfile
 
 import classifiers
 import pytest
@@ -66,3 +67,13 @@ def test_a_baseline_keeps_the_labels_and_their_limit(tmp_path):
     assert (stricter.exit_code, "loses over 1 point" in stricter.conclusion) == (1, True)
     page, changed = epaudit.render(audit, "html"), audit.results[0].agreement.listed
     assert f"<td>{changed[-1].name}</td>" in page
+
+
+@pytest.mark.parametrize("anonymize", [False, True])
+def test_a_bundle_says_if_it_names_samples(tmp_path, anonymize):
+    asked = classifiers.with_a_copy(tmp_path, [0.04, 0.04, 1.5, 0.04, 0.04], rows=50)
+    bundle = tmp_path / "a.zip"
+    audit = epaudit.compare(tmp_path / "copy.onnx", bundle=bundle, anonymize=anonymize, **asked)
+    with zipfile.ZipFile(bundle) as archive:
+        is_named = any(b"rows.csv" in archive.read(name) for name in archive.namelist())
+    assert is_named == ("whose answer changed" in audit.bundle) == (not anonymize)
