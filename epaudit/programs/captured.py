@@ -96,6 +96,7 @@ class Opening(msgspec.Struct, frozen=True):
     process: int
     engine: Engine | None = None
     package: str = ""  # that the runtime was installed as
+    refusals: dict[str, str] = {}  # what the C API said of each provider that it would not add
     policy: str = ""  # by which the runtime was to pick the device
     devices: tuple[Device, ...] = ()  # all that there were, if a policy or the program picked one
     chosen: tuple[int, ...] = ()  # the places among those of the ones that the program picked
@@ -184,6 +185,7 @@ def _in_pythons_words(opening: Opening) -> Opening:
     return replace(
         opening,
         asked=list({in_full(name): options for name, options in opening.asked}.items()),
+        refusals={in_full(name): error for name, error in opening.refusals.items()},
         ran=tuple(dict.fromkeys(map(in_full, opening.ran))),
         session={key: text for key, text in settings.items() if text is not None},
     )

@@ -27,7 +27,8 @@ def gaps_in(
             "checked; keep it in the foreground, and stop it with Ctrl-C."
         )
     if sessions and not any(session.total for session in sessions):
-        yield "No session was called; give the program some work."
+        has_opened = any(session.opening.ran for session in sessions)
+        yield f"No session was called{'; give the program some work' * has_opened}."
 
 
 def why_nothing(folder: Path, has_failed: bool, unbuilt: str) -> str:

@@ -1,8 +1,9 @@
 """The providers that an application asked for and that did not run, and why."""
 
+import re
 from collections.abc import Iterator, Set
 
-from epaudit.backends import Failure, Run, Runner, Target, Workload, allowed
+from epaudit.backends import Failure, Run, Runner, Target, Workload, allowed, logs
 from epaudit.backends.ort.backend import ORT
 from epaudit.backends.ort.probe import probe
 from epaudit.backends.ort.providers import CPU, RUNS_NO_NODES, plugin_module, provider_named
@@ -13,6 +14,8 @@ from epaudit.explain.finding import Check
 from epaudit.judge import Judgement
 from epaudit.programs.captured import Opening
 from epaudit.programs.replay import options_given, replayed_options
+
+_WITH_ENV = re.compile(r"add --env (\S+), which leaves this environment alone")
 
 
 def fallbacks(runner: Runner, opening: Opening, replay: Target, taken: Set[str]) -> Iterator[Check]:
@@ -53,6 +56,9 @@ def _why(
     """Each fix is what epaudit does to start the provider in the same environment."""
     if name != plain.provider:
         return f"no provider is called {name!r}", f"write {plain.provider!r}"
+    if error := opening.refusals.get(name):
+        fix = "use a build of ONNX Runtime that has it, with its libraries on LD_LIBRARY_PATH"
+        return f"adding it failed: {logs.gist(error)}", fix
     given = allowed.replayed(options_given(opening, name))
     options = {f"{plain.traits.name}.{key}": value for key, value in given.items()}
     try:
@@ -62,7 +68,7 @@ def _why(
         problem, _, fix = str(refusal).replace(" -O ", " ").rpartition("; ")
         return problem, fix
     if failure:
-        return failure.message, failure.fix
+        return failure.message, _WITH_ENV.sub(r"install \1 for the program", failure.fix)
     if after_cpu:
         return "the CPU is listed before it, and takes every node", "list the CPU last"
     if opening.error:

@@ -46,7 +46,8 @@ def _opened(runner: Runner, model: CapturedModel) -> Model:
     """The user's own file while that is unchanged, and otherwise the copy."""
     stamps = ((Path(file), stamp) for file, stamp in model.stamps.items())
     is_same = model.path and all(file.exists() and stamp_of(file) == was for file, was in stamps)
-    path = Path(model.path if model.path and is_same else model.copy)
+    is_usable = is_same and (str(model.path).isprintable() or not Path(model.copy).exists())
+    path = Path(model.path if model.path and is_usable else model.copy)  # Python's API needs UTF-8
     if not path.exists():
         raise EpauditError(
             f"{model.path} changed after it was opened, and was too large to copy; leave it in "

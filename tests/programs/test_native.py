@@ -17,6 +17,7 @@ import numpy as np
 import onnx
 import psutil
 import pytest
+from standins import nvidia_stubs
 
 import epaudit
 from epaudit.backends import read_values
@@ -24,6 +25,7 @@ from epaudit.backends.worker.capture.choosing import Chooser
 from epaudit.backends.worker.capture.imports import with_capture
 from epaudit.programs.captured import noted, read_sessions
 from epaudit.programs.native import SOURCES, native_library
+from epaudit.programs.replay import options_given
 
 HERE = Path(__file__).with_name("native")
 NEEDS = Path(os.environ.get("EPAUDIT_TEST_NATIVE", "absent")).absolute()
@@ -173,6 +175,26 @@ def test_a_provider_that_did_not_run_is_no_pass(only, program, monkeypatch, mode
         (asked,),
         ("cpu",),
     )
+
+
+@pytest.mark.skipif(not nvidia_stubs.PROVIDERS[0].exists(), reason="needs onnxruntime-gpu")
+def test_the_options_of_nvidias_real_providers_are_read(program, tmp_path):
+    for library, functions in nvidia_stubs.wanted().items():
+        nvidia_stubs.build(tmp_path / "system", library, functions)
+    (tmp_path / "capture").mkdir()
+    variables = with_capture(os.environ, f"1,1,{tmp_path / 'capture'}", str(native_library()))
+    subprocess.run([program, "tensorrt"], env=variables | {"LD_LIBRARY_PATH": "system"})
+    (session,) = read_sessions(tmp_path / "capture")  # which the stubs do not let open
+    assert [options_given(session.opening, name) for name, _ in session.opening.asked] == [
+        {"trt_fp16_enable": "True"},
+        {"use_tf32": "0"},
+    ]
+
+
+def test_a_device_that_was_picked_is_known(program, tmp_path):
+    (session,) = captured(tmp_path, program, "device by number")
+    (number,) = session.opening.chosen
+    assert session.opening.devices[number].provider == session.opening.ran[0]
 
 
 def test_mistakes_in_binding_are_named(only, program, tmp_path):

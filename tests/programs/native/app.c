@@ -136,6 +136,22 @@ int main(int count, char **arguments) {
         OrtCUDAProviderOptions cuda = {.gpu_mem_limit = SIZE_MAX};
         tolerate(api->SessionOptionsAppendExecutionProvider_CUDA(options, &cuda));
     }
+    if (IS("tensorrt")) {
+        const char *keys[] = {"trt_fp16_enable", "use_tf32"}, *values[] = {"1", "0"};
+        OrtTensorRTProviderOptionsV2 *tensorrt;
+        OrtCUDAProviderOptionsV2 *cuda;
+        OK(CreateTensorRTProviderOptions(&tensorrt));
+        OK(UpdateTensorRTProviderOptions(tensorrt, keys, values, 1));
+        OK(SessionOptionsAppendExecutionProvider_TensorRT_V2(options, tensorrt));
+        OK(CreateCUDAProviderOptions(&cuda));
+        OK(UpdateCUDAProviderOptions(cuda, keys + 1, values + 1, 1));
+        OK(SessionOptionsAppendExecutionProvider_CUDA_V2(options, cuda));
+    }
+    if (IS("device by number")) {
+        const OrtEpDevice *const *devices;
+        OK(GetEpDevices(environment, &devices, &size));
+        OK(SessionOptionsAppendExecutionProvider_V2(options, environment, devices, 1, NULL, NULL, 0));
+    }
     if (IS("outside")) {
         OrtStatus *(*append)(OrtSessionOptions *, int);
         append = dlsym(library, "OrtSessionOptionsAppendExecutionProvider_CPU");

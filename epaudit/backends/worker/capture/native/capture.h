@@ -126,7 +126,7 @@ void options_free(Options *options);
 void wrap_options(void);
 void wrap_providers(void);
 void *appender_named(Name symbol);
-void add_refused(Text *asked);
+void add_asked(Text *json, const Options *options);
 void add_devices(Text *json, void *environment);
 void add_providers_of_inputs(Text *ran, void *session);
 

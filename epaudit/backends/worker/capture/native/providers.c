@@ -4,7 +4,7 @@
 #define APPEND(suffix) SessionOptionsAppendExecutionProvider##suffix
 
 // A program that is refused a provider often begins again with new options, so this is for all.
-static Text refused;
+static Text refused, reasons;
 
 // `given` is the inside of a JSON object.
 static Status appended(Status status, void *options, Name provider, const Text *given) {
@@ -19,6 +19,7 @@ static Status appended(Status status, void *options, Name provider, const Text *
     if ((known || status) && !strstr(str(list), str(&entry))) {
         add_comma(list);
         add(list, "%s", str(&entry));
+        if (status) add_pair(&reasons, provider, real.GetErrorMessage(status));
     }
     if (known) add_item(&known->ran, provider);
     if (known) known->has_device |= strncmp(provider, "CPU", 3) != 0;
@@ -26,8 +27,13 @@ static Status appended(Status status, void *options, Name provider, const Text *
     return status;
 }
 
-// Under the lock.
-void add_refused(Text *asked) { add(asked, "%s", str(&refused)); }
+void add_asked(Text *json, const Options *options) {
+    lock();
+    add(json, ",\"refusals\":{%s},\"asked\":[%s", str(&reasons), str(&refused));
+    unlock();
+    if (options->asked.size) add_comma(json);
+    add(json, "%s]", str(&options->asked));
+}
 
 static void add_pairs(Text *json, Names keys, Names values, size_t count) {
     for (size_t i = 0; keys && values && i < count; i++) add_pair(json, keys[i], values[i]);

@@ -27,12 +27,8 @@ static void add_variables(Text *json) {
 
 static void add_opening(Text *json, const Options *options, void *environment) {
     char *directory = getcwd(NULL, 0);
-    add(json, ",\"asked\":[");
-    lock();
-    add_refused(json);
-    unlock();
-    if (options->asked.size) add_comma(json);
-    add(json, "%s],\"session\":{%s", str(&options->asked), str(&options->settings));
+    add_asked(json, options);
+    add(json, ",\"session\":{%s", str(&options->settings));
     if (options->dimensions.size)
         add_pair(json, "free_dimension_overrides", options->dimensions.data);
     add(json, "},\"custom_ops\":[%s]", str(&options->custom_ops));
