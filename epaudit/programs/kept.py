@@ -76,11 +76,16 @@ def save_session(folder: Path, session: KeptSession) -> None:
     for call in session.calls:
         for ending, file in (("in", call.inputs), ("out", call.outputs)):
             if file:
-                with replacing(folder / f"{call.number}.{ending}") as unfinished:
-                    shutil.copyfile(file, unfinished)
-                    unfinished.chmod(PRIVATE)
+                copy_private(file, folder / f"{call.number}.{ending}")
     with replacing(folder / _INDEX) as unfinished:
         unfinished.write_bytes(msgspec.json.encode(session.facts))
+        unfinished.chmod(PRIVATE)
+
+
+def copy_private(file: Path, copy: Path) -> None:
+    copy.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with replacing(copy) as unfinished:
+        shutil.copyfile(file, unfinished)
         unfinished.chmod(PRIVATE)
 
 

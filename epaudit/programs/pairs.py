@@ -1,6 +1,8 @@
 """Pairs the sessions and the calls of two programs, and says how the inputs of each pair differ."""
 
-from collections.abc import Collection, Iterator, Sequence
+import hashlib
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from epaudit.backends import read_values
@@ -44,25 +46,23 @@ class Pairing:
 
     def pairs(self, session: KeptSession, others: Sequence[KeptSession]) -> list[Pair]:
         """Equal calls go together, in any order. The rest do by a proof, or by their numbers."""
-        theirs = [call for other in others for call in other.calls]
-        twin = next((each for each in others if self._used.isdisjoint(each.calls)), None)
-        pairs = list(self._equal(session.calls, theirs))
-        by_number = {call.number: call for call in twin.calls} if twin else {}
-        is_counted_alike = bool(twin and twin.facts.total == session.facts.total)
-        is_serial = bool(twin) and max(each.facts.threads for each in (session, *others)) <= 1
-        is_whole = len(session.calls) == len(by_number) == session.facts.total
+        theirs, twin = [call for each in others for call in each.calls], self._twin(session, others)
+        equal = self._equal(session.calls, theirs)
+        pairs = [pair for pair in equal if not self._is_stale(pair, equal, twin)]
+        is_serial = all(each.facts.threads <= 1 for each in (session, *others))
+        is_whole = len(session.calls) == len(twin) == session.facts.total
         paired, offset = {pair.here for pair in pairs}, 0
         for call in (each for each in session.calls if each not in paired):
-            in_step = is_serial and all(pair.here.number == pair.there.number for pair in pairs)
             free = [each for each in theirs if each not in self._used]
             free.sort(key=lambda each: abs(each.number - call.number - offset))
-            placed = by_number.get(call.number) if is_counted_alike else None
-            if is_counted_alike and is_whole and placed not in free:
-                placed = next((each for each in by_number.values() if each in free), None)
-            tried = (_pair(call, each) for each in free[:_NEIGHBOURS] * (not (in_step and placed)))
-            pair = next(filter(_is_proved, tried), None)
-            if not pair and placed and placed in free and (in_step or is_whole):
-                pair = _pair(call, placed)
+            in_step = is_serial and all(pair.here.number == pair.there.number for pair in pairs)
+            placed = twin.get(call.number)
+            if in_step and placed and placed in free:
+                pair: Pair | None = _pair(call, placed)
+            else:
+                pair = next(filter(_is_proved, (_pair(call, e) for e in free[:_NEIGHBOURS])), None)
+            if not pair and is_whole and free:  # all calls are known, and this one has no equal
+                pair = _pair(call, free[0])
             if pair:
                 pairs.append(pair)
                 self._used.add(pair.there)
@@ -73,15 +73,41 @@ class Pairing:
         """How many of the other program's calls have no pair."""
         return sum(call not in self._used for each in self._kept for call in each.calls)
 
-    def _equal(self, ours: Sequence[KeptCall], theirs: Sequence[KeptCall]) -> Iterator[Pair]:
+    def _twin(self, session: KeptSession, others: Sequence[KeptSession]) -> dict[int, KeptCall]:
+        """The calls of the next of those sessions by their numbers, if it has made as many."""
+        for other in (each for each in others if each.calls and self._used.isdisjoint(each.calls)):
+            is_alike = other.facts.total == session.facts.total
+            return {call.number: call for call in other.calls if is_alike}
+        return {}
+
+    def _equal(self, ours: Sequence[KeptCall], theirs: Sequence[KeptCall]) -> list[Pair]:
         """A call that is made again, as in a warm-up, needs no second counterpart."""
-        sketches = {call: _sketch(call) for call in theirs}
-        for call in ours:
-            sketch, inputs = _sketch(call), _inputs(call)
-            likely = (each for each in theirs if _are_close(sketch, sketches[each]))
-            if equal := [each for each in likely if _are_close(inputs, _inputs(each))]:
-                self._used.update(equal)
-                yield Pair(call, min(equal, key=lambda each: abs(each.number - call.number)), {})
+        groups, pairs = _by_content(theirs), list[Pair]()
+        sketches = [_sketch(group[0]) for group in groups]
+        for calls in _by_content(ours):
+            sketch, inputs = _sketch(calls[0]), _inputs(calls[0])
+            likely = (g for g, s in zip(groups, sketches, strict=True) if _are_close(sketch, s))
+            equal = [each for g in likely if _are_close(inputs, _inputs(g[0])) for each in g]
+            self._used.update(equal)
+            pairs += [Pair(call, _nearest(call, equal), {}) for call in calls if equal]
+        return pairs
+
+    def _is_stale(self, pair: Pair, pairs: Sequence[Pair], twin: dict[int, KeptCall]) -> bool:
+        """Whether it repeats another call, where the other program went on to something new."""
+        own = twin.get(pair.here.number)
+        firsts = (each.there for each in pairs if each.here.number == each.there.number)
+        return bool(own and own not in self._used and pair.there in firsts)
+
+
+def _nearest(call: KeptCall, others: Sequence[KeptCall]) -> KeptCall:
+    return min(others, key=lambda each: abs(each.number - call.number))
+
+
+def _by_content(calls: Sequence[KeptCall]) -> list[list[KeptCall]]:
+    groups = defaultdict(list)
+    for call in calls:
+        groups[hashlib.sha256(call.inputs.read_bytes()).digest()].append(call)
+    return list(groups.values())
 
 
 def _inputs(call: KeptCall) -> Inputs:

@@ -1,7 +1,6 @@
 """Saves what the user asked to keep of a capture. Only they can read it."""
 
 import os
-import shutil
 from collections.abc import Collection
 from itertools import count
 from pathlib import Path
@@ -10,12 +9,11 @@ import numpy as np
 
 from epaudit.backends import read_values
 from epaudit.base import EpauditError
-from epaudit.base.files import replacing
 from epaudit.inputs.saving import save_samples
 from epaudit.model.load import Model
 from epaudit.model.values import Values
 from epaudit.programs import kept
-from epaudit.programs.kept import PRIVATE, KeptSession, save_session
+from epaudit.programs.kept import PRIVATE, KeptSession, copy_private, save_session
 from epaudit.workflows.upgrade.baseline import SUFFIX
 
 _ENDINGS = (SUFFIX, ".inputs.npz", kept.SUFFIX)
@@ -64,8 +62,5 @@ def _tensors(file: Path) -> Values:
 
 def copy_model(model: Model, folder: Path) -> Path:
     for file in (model.path, *model.data_files):
-        (copy := folder / file.relative_to(model.path.parent)).parent.mkdir(0o700, True, True)
-        with replacing(copy) as unfinished:
-            shutil.copyfile(file, unfinished)
-            unfinished.chmod(PRIVATE)
+        copy_private(file, folder / file.relative_to(model.path.parent))
     return folder / model.path.name

@@ -17,7 +17,7 @@ from epaudit.options import Options
 from epaudit.programs.captured import CapturedSession, close_sessions, noted, read_sessions
 from epaudit.programs.child import run_program, status_text
 from epaudit.programs.doubts import gaps_in, why_nothing
-from epaudit.programs.kept import PRIVATE, read_kept
+from epaudit.programs.kept import PRIVATE, copy_private, read_kept
 from epaudit.programs.models import Unchecked, model_of
 from epaudit.programs.native import native_library
 from epaudit.programs.pairs import Pairing
@@ -134,6 +134,8 @@ class Program:
                 runner, path := options.output / f"{stem}{SUFFIX}", audited, audit, options, copy
             )
             path.chmod(PRIVATE)
+            if session.opening.engine:  # which verify takes as --engine
+                copy_private(Path(session.opening.model.copy), options.output / stem / session.name)
         if options.keep:
             keep_calls(options.keep, stem, calls, None if lasts else model)
         is_bundled = is_first and any(result.verdict.needs_explaining for result in audit.results)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from epaudit.backends import Call, Failure, Run, Runner, Target, Workload, logs
-from epaudit.backends.planning import name_of_provider, parse_target, plan_targets
+from epaudit.backends.planning import name_of_provider, parse_target, plan_targets, spelt
 from epaudit.backends.values import manifest_inputs
 from epaudit.base import EpauditError, progress, replace
 from epaudit.explain.engines import within_a_known_precision
@@ -48,9 +48,8 @@ def audit_session(
     if session.opening.engine:
         convert_calls(session, model)
         options = engine_replay(runner, session, environment, given)
-        given = replace(
-            given, fp16=False, options=dict(given.options.items() - options.options.items())
-        )
+        left = dict(spelt(given.options).items() - options.options.items())
+        given = replace(given, fp16=False, options=left)  # the rest was for the engine
     else:
         options = replay_of(runner, session, model, environment, given)
     subject = plan_subject(runner, model, None, options)

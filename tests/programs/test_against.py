@@ -62,8 +62,9 @@ def test_the_same_inputs_pass(both, here):
     assert (audit.exit_code, audit.inputs_differ, audit.results[-1].target) == (0, (), "kept")
 
 
-def test_one_call_that_differs_is_a_fault(both):
-    (audit,) = both("map(x, range(3))", "map(x, [0, 7, 2])").audits
+@pytest.mark.parametrize("second", [7, 0], ids=["other values", "a buffer that was not refilled"])
+def test_one_call_that_differs_is_a_fault(both, second):
+    (audit,) = both("map(x, range(3))", f"map(x, [0, {second}, 2])").audits
     (difference,) = audit.inputs_differ
     assert (audit.exit_code, difference.kind) == (1, "other")
     assert difference.detail.endswith("(call 2; in 1 of 3 calls)")

@@ -51,6 +51,9 @@ def test_each_way_of_calling_is_judged_and_replayed_on_the_same_engine(only, pro
     assert (audit.exit_code, audit.samples, audit.warnings) == (0, 3, ())
     assert audit.application.ways == ("execute_async_v3", "execute_v2")
     assert [r.target for r in audit.results] == ["application", "model.engine"]
+    assert not audit.fingerprint.findings
+    engine = f"kept/model/model.engine@{command[0]}"
+    assert epaudit.verify("kept/model.epaudit", engine=engine, quick=True).exit_code == 0
     assert only(command, model="model.onnx", against="kept", quick=True).exit_code == 0
     found = epaudit.run(command)
     assert (found.exit_code, "with --model" in found.conclusion) == (3, True)

@@ -130,6 +130,9 @@ static void add_places(Text *json, Name key, const Operand *operands, size_t cou
 
 static uint64_t digest_of(const Operand *operand) {
     TEXT(bytes);
+    const Tensor *tensor = &operand->tensor;
+    if (operand->value && tensor->size && !strcmp(tensor->device, "cpu"))
+        return digest(0, tensor->data, tensor->size);
     return fetch(&bytes, operand) ? digest(0, bytes.data, bytes.size) : 0;
 }
 
