@@ -66,7 +66,8 @@ def seconds(run, x, calls):
 
 random = numpy.random.default_rng(0)
 if not (known := pathlib.Path("rows.txt")).exists():
-    known.write_text(str(round(64 * 0.5 / seconds(native, random.random((64, 256), "f"), 500))))
+    least = min(seconds(native, random.random((64, 256), "f"), 2) for _ in range(500))
+    known.write_text(str(round(64 * 0.002 / least)))
 x, totals, sizes = random.random((int(known.read_text()), 256), "f"), numpy.zeros(2), []
 for _ in range(500):
     totals += [seconds(run, x, 20), seconds(native, x, 20)]
