@@ -122,7 +122,7 @@ def fix(model: Model, output: StrPath, inputs: Sources | None = None, **keywords
 
 @ledger.kept()
 def run(program: Sequence[StrPath], /, **keywords: Any) -> ProgramAudit:
-    """Run a Python program unchanged, and audit each session that it opens."""
+    """Run a program unchanged, and audit each session that it opens."""
     if isinstance(program, str):
         raise TypeError("give the command as a list, such as ['python', 'app.py']")
     options = options_for("run", **keywords)

@@ -75,7 +75,7 @@ def compare(line: Line, model: ModelArgument) -> int:
 
 @command(epilog=_EXIT_CODES, context_settings={"allow_interspersed_args": False})
 def run(line: Line, program: Annotated[list[str], Argument(metavar="-- COMMAND...")]) -> int:
-    """Audit what a Python application really runs.
+    """Audit what an application really runs, in any language.
 
     As in: epaudit run -- python app.py
     """

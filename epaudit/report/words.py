@@ -232,7 +232,7 @@ def application_lines(audit: Audit) -> list[Line]:
     lines = [Line("session", f"{asked}; {ran}"), Line("calls", calls + kept)]
     for each in audit.inputs_differ or ():
         lines.append(Line("differs", f"{each.input}: {each.detail or each.kind}"))
-        lines += [Line("differs", each.effect)] * bool(each.effect)
+        lines += [Line("effect", each.effect)] * bool(each.effect)
     return lines
 
 
