@@ -145,21 +145,23 @@ def cuda_devices(variables: Mapping[str, str] | None = None) -> list[CudaDevice]
     return []
 
 
-def gpu_memory_freed(pid: int, stop: Callable[[], None]) -> int | None:
-    """Close a worker's session with `stop`, and return the GPU memory that it held.
+def gpu_memory_freed(pid: int, index: int | None, stop: Callable[[], None]) -> int | None:
+    """Close a worker's session with `stop`, and return the memory that it held on that GPU.
 
     In containers, WSL and Windows NVML cannot say whose memory is whose, so the drop is used.
     """
     try:
+        if index is None:
+            return None
         with _nvml() as nvml:
-            handles = [nvml.nvmlDeviceGetHandleByIndex(i) for i in range(nvml.nvmlDeviceGetCount())]
+            handle = nvml.nvmlDeviceGetHandleByIndex(index)
             with suppress(pynvml.NVMLError):
-                running = [p for h in handles for p in nvml.nvmlDeviceGetComputeRunningProcesses(h)]
+                running = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
                 if held := sum(p.usedGpuMemory or 0 for p in running if p.pid == pid):
                     return int(held)
-            before = sum(nvml.nvmlDeviceGetMemoryInfo(handle).used for handle in handles)
+            before = nvml.nvmlDeviceGetMemoryInfo(handle).used
             stop()
-            freed = before - sum(nvml.nvmlDeviceGetMemoryInfo(handle).used for handle in handles)
+            freed = before - nvml.nvmlDeviceGetMemoryInfo(handle).used
             return int(freed) if freed > 0 else None
     except pynvml.NVMLError:
         return None

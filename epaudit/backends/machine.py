@@ -23,7 +23,7 @@ _UNRELATED = re.compile(r"TELEMETRY|KEY|TOKEN|SECRET|PASS|AUTH|CRED|URL|HOST|USE
 def relevant_variables(variables: Mapping[str, str] = os.environ) -> dict[str, str]:
     """Inherited variables that can change which kernels run."""
     names = (n for n in variables if _RELEVANT.fullmatch(n) and not _UNRELATED.search(n))
-    return {name: variables[name] for name in sorted(names)}
+    return {name: os.fsencode(variables[name]).decode(errors="replace") for name in sorted(names)}
 
 
 def describe_machine(graphics: Graphics, runtime: Runtime | None) -> Fingerprint:

@@ -97,8 +97,7 @@ class Runner(Workspace):
 
     def capability(self, target: Target) -> int | None:
         """That of the target's GPU, as 86 for 8.6."""
-        ids = (v for key, v in target.options.items() if key.endswith((".device_id", ".device")))
-        return self.graphics().capability(next(ids, "0"), target.environment.variables)
+        return self.graphics().capability(_device_of(target), target.environment.variables)
 
     def evaluator(self) -> Process:
         """What runs onnx.reference. It loads while other work goes on, if it is asked for early."""
@@ -190,7 +189,7 @@ class Runner(Workspace):
             if run.failure or not run.cost:
                 return replace(run, runtime=runtime, cost=None)
             shared |= gate.inside > 1
-            freed = gpu_memory_freed(worker.hello["pid"], worker.close_session) if on_gpu else None
+            freed = self._freed(worker, run.target) if on_gpu else None
         cost = Cost(
             build_seconds=run.cost.build_seconds,
             latency_ms=1000 * statistics.median(times),
@@ -199,6 +198,18 @@ class Runner(Workspace):
             shared=shared,
         )
         return replace(run, runtime=runtime, cost=cost)
+
+    def _freed(self, worker: Worker, target: Target) -> int | None:
+        own = (gpu for gpu in self.graphics().gpus if str(gpu.cuda_device) == _device_of(target))
+        index = next((gpu.index for gpu in own), None)
+        return gpu_memory_freed(worker.hello["pid"], index, worker.close_session)
+
+
+def _device_of(target: Target) -> str:
+    """By CUDA's numbers."""
+    return next(
+        (v for k, v in target.options.items() if k.endswith((".device_id", ".device"))), "0"
+    )
 
 
 def _building(target: Target, step: str = "building an engine") -> AbstractContextManager[None]:

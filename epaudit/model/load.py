@@ -16,7 +16,7 @@ from epaudit.base import EpauditError, hub
 from epaudit.model import graph
 from epaudit.model.functions import inlined
 from epaudit.model.skeleton import INLINE_BYTES, point_at, read_skeleton
-from epaudit.model.values import dtype_of, type_name
+from epaudit.model.values import dtype_of, is_known, type_name
 from epaudit.model.weights import bring_inline
 from epaudit.records import ModelInfo
 
@@ -132,7 +132,8 @@ def _locate_weights(proto: ModelProto, path: Path) -> tuple[Path, ...]:
             sizes[file] = _data_file_size(path, location)
         if not all(entry.get(key, "0").isdigit() for key in ("offset", "length")):
             raise EpauditError(f"{path}: {tensor.name!r} has a bad offset; export it again")
-        offset, length = int(entry.get("offset", 0)), int(entry.get("length") or _bytes(tensor))
+        offset, length = int(entry.get("offset", 0)), int(entry.get("length", 0))
+        length = length or _bytes(tensor)  # ONNX Runtime takes 0 for "not given"
         if offset + length > sizes[file]:
             raise EpauditError(
                 f"the weights file {file} is truncated: it has {sizes[file]:,} bytes, and "
@@ -169,7 +170,8 @@ def _data_file_size(model: Path, location: Path) -> int:
 
 
 def _bytes(tensor: TensorProto) -> int:
-    name = type_name(tensor.data_type)
-    packed = re.match(r"(?:u?int|float)([24])(_|$)", name)
+    if not is_known(name := type_name(tensor.data_type)):
+        raise EpauditError(f"the weight {tensor.name!r} has the unknown {name}; upgrade epaudit")
+    packed = re.match(r"(?:u?int|float)([246])(_|$)", name)
     bits = int(packed[1]) if packed else 8 * dtype_of(name).itemsize
     return math.ceil(math.prod(tensor.dims) * bits / 8)

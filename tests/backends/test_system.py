@@ -1,4 +1,6 @@
 import json
+import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -212,3 +214,23 @@ def test_env_diff_shows_only_what_differs(cli):
         "1",
     ]
     assert cli("env", "--markdown").stdout.startswith("| Environment")
+
+
+def test_only_the_targets_own_gpu_counts_for_its_memory(nvml):
+    nvml(("A", (9, 0)), ("B", (9, 0)), ("C", (9, 0)))
+    used = {0: 5000, 1: 1000}
+
+    def handle(index):
+        if index not in used:
+            raise gpus.pynvml.NVMLError("Insufficient Permissions")
+        return index
+
+    gpus.pynvml.nvmlDeviceGetHandleByIndex = handle
+    gpus.pynvml.nvmlDeviceGetMemoryInfo = lambda index: SimpleNamespace(used=used[index])
+    assert gpus.gpu_memory_freed(1, 1, lambda: used.update({0: 1000, 1: 400})) == 600
+
+
+@pytest.mark.skipif(os.name == "nt", reason="its variables are text")
+def test_a_variable_that_is_not_utf8_can_be_written():
+    shown = machine.relevant_variables({"ORT_TENSORRT_CACHE_PATH": os.fsdecode(b"caf\xe9")})
+    assert json.dumps(shown, ensure_ascii=False).encode().endswith('caf\ufffd"}'.encode())

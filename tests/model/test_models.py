@@ -200,3 +200,28 @@ def test_the_defaults_of_local_functions_survive_a_conversion(tmp_path):
     slopes = [n.attribute[0].f for n in half.graph.node if n.op_type == "LeakyRelu"]
     assert slopes == [0.5, 0.25, 0.5, 0.5, 0.125]
     assert epaudit.compare(path, targets="cpu:fp16").exit_code == 0
+
+
+def with_external_data(folder, model, change):
+    onnx.save(model, path := folder / "m.onnx", save_as_external_data=True, size_threshold=0)
+    saved = onnx.load(path, load_external_data=False)
+    for tensor in saved.graph.initializer:
+        change(tensor, next(entry for entry in tensor.external_data if entry.key == "length"))
+    path.write_bytes(saved.SerializeToString())
+    return path
+
+
+def test_a_length_of_zero_is_one_that_is_not_given(tmp_path):
+    path = with_external_data(tmp_path, graphs.layers(), lambda _, at: setattr(at, "value", "0"))
+    (result,) = epaudit.compare(path, targets="cpu:fp16").results
+    assert (result.verdict, result.nodes_checked) == ("noise", 1)
+
+
+def test_a_weight_of_six_bits_has_its_size(tmp_path):
+    def narrowed(tensor, length):
+        tensor.data_type = 27
+        tensor.external_data.remove(length)
+
+    model = graphs.model("(float[2] x) => (float[2] y) { y = Neg(x) }", idle=np.ones(8, "u1"))
+    (weight,) = load_model(with_external_data(tmp_path, model, narrowed)).proto.graph.initializer
+    assert len(weight.raw_data) == 6

@@ -36,7 +36,11 @@ def park():
     from standins.park import Park
 
     racks = (
-        {"labels": {"rack": name}, "env_vars": {"NODE": str(n)}} for n, name in enumerate("aab", 1)
+        {
+            "labels": {"rack": name, "ray.io/availability-zone": f"zone{n}"},
+            "env_vars": {"NODE": str(n)},
+        }
+        for n, name in enumerate("aab", 1)
     )
     park = Park({"num_cpus": 0}, *racks)
     yield park

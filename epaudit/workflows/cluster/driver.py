@@ -17,9 +17,14 @@ from epaudit.base import replace
 from epaudit.workflows.cluster import remote as remote
 
 _ID = "ray.io/node-id"
+# Ray sets these by itself. They say where a machine is, and nothing of what it is.
+_PLACES = (_ID, "ray.io/availability-zone", "ray.io/availability-region", "ray.io/market-type")
 _CHUNK = 32 << 20
 _SURVEY_SECONDS = 60
 _NONE_LEFT = "its machine was lost, and no other of its kind is left"
+_NO_INSTALLER = (
+    "its machine lacks packages, and Ray needs virtualenv to add them; install that there"
+)
 
 
 class Kind(Struct, frozen=True):
@@ -63,9 +68,7 @@ class Driver:
         groups = defaultdict(list)
         for node, reply in zip(nodes, replies, strict=True):
             gpu, driver, lacks = ray.get(reply) if reply in ready else ("no answer", "", [])
-            labels = [
-                f"{key}={value}" for key, value in sorted(node["Labels"].items()) if key != _ID
-            ]
+            labels = [f"{k}={v}" for k, v in sorted(node["Labels"].items()) if k not in _PLACES]
             labels = [each for each in labels if not (gpu and "accelerator-type=" in each)]
             gpu = gpu or ("a GPU" if node["Resources"].get("GPU") else "no GPU")
             groups[gpu, driver, *labels].append((node, lacks))
@@ -135,6 +138,8 @@ def _result(task: Any, baseline: Path) -> dict[str, str]:
         return {"lost": _NONE_LEFT}
     except ray.exceptions.RayError as error:  # after its own retries
         lines = str(getattr(error, "cause", None) or error).strip().splitlines()
+        if "virtualenv" in str(error):
+            return {"lost": _NO_INSTALLER}
         return {"lost": f"Ray could not run it ({type(error).__name__}: {' '.join(lines[-3:])})"}
     if recorded:
         baseline.write_bytes(recorded)
