@@ -219,16 +219,16 @@ class Options:
     tokens: int | None = _loop(
         None, "--tokens N", "steps for each prompt (default: 32)", kind=int)
     atol: Mapping[str, float] = _verdict(
-        {}, "--atol [OUTPUT=]VALUE", "your own absolute limit, in place of the envelope",
+        {}, "--atol [OUTPUT=]VALUE", "your own absolute limit, in place of the measured one",
         parse=partial(parsing.parse_limits, "--atol"), convert=_by_output)
     rtol: Mapping[str, float] = _verdict(
-        {}, "--rtol [OUTPUT=]VALUE", "your own relative limit, in place of the envelope",
+        {}, "--rtol [OUTPUT=]VALUE", "your own relative limit, in place of the measured one",
         parse=partial(parsing.parse_limits, "--rtol"), convert=_by_output)
     outputs: Sequence[Source] = _verdict(
         (), "--outputs [NAME=]PATH", "judge outputs made elsewhere, as the target `external`",
         commands=_COMPARING, parse=list, convert=_several)
     outputs_precision: str = _verdict(
-        "fp32", "--outputs-precision PRECISION", "what they were made at (default: fp32)",
+        "fp32", "--outputs-precision PRECISION", "fp32 (default), tf32, fp16, bf16 or int8",
         commands=_COMPARING)
     quick: bool = _verdict(
         False, "--quick", "judge the outputs alone, and not the nodes or the reference",

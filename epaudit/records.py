@@ -3,6 +3,7 @@
 Saved files and users' programs depend on these names: add fields with defaults, never remove one.
 """
 
+import hashlib
 from collections.abc import Iterator
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -72,6 +73,13 @@ class ModelInfo(Record, frozen=True, kw_only=True):
     graphs: tuple[str, ...] = ()  # of a folder: the files that were run
     repository: str = ""  # on the Hugging Face hub, as OWNER/NAME
     revision: str = ""  # its commit there
+    hashes: tuple[str, ...] = ()  # of each of the `graphs`. With several, `sha256` is of these
+    # Of a converted file; int8 for any integers.
+    precision: Literal["", "fp16", "bf16", "int8"] = ""
+
+    def is_same(self, now: "ModelInfo") -> bool:
+        """Before 0.3.0, a folder with one graph had the hash of that graph's hash."""
+        return self.sha256 in (now.sha256, hashlib.sha256(now.sha256.encode()).hexdigest())
 
 
 class InputInfo(Record, frozen=True, kw_only=True):
@@ -105,6 +113,11 @@ class Runtime(Record, frozen=True, kw_only=True):
     cuda_build: str | None = None
     packages: dict[str, str] = {}
     libraries: dict[str, str] = {}  # only those that the process really loaded
+
+    @property
+    def is_tensorrt(self) -> bool:
+        """Whether it is TensorRT's own module, with no ONNX Runtime around it."""
+        return self.package.startswith("tensorrt")
 
 
 class Diagnosis(Record, frozen=True, kw_only=True):
@@ -257,7 +270,7 @@ class Cause(Record, frozen=True, kw_only=True):
 
     kind: str
     summary: str
-    fix: str  # empty unless a run showed that it works
+    fix: str  # a run showed that it works, unless it is for an export or for given outputs
     tensor: str | None = None
     onset: str | None = None
     experiments: tuple[Experiment, ...] = ()
@@ -652,6 +665,7 @@ class Audit(Record, frozen=True, kw_only=True):
     machine: str = ""  # the kind that it ran on, in a cluster
     unusable: dict[str, str] = {}  # in the first of a list: why others of it have no audit
     inputs_differ: tuple[InputDifference, ...] | None = None  # with `run --against`
+    next_command: str = ""  # that looks for a repair
     batches: int | None = None  # the calls, where those hold several of the `samples` each
 
 
@@ -729,6 +743,7 @@ class Repair(Record, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     max_drop: float | None = None  # where it has aimed at that
     steps: tuple[Figures, ...] = ()  # on the way from a copy to its original
+    flags: str | None = None  # of trtexec, for tensorrt-native
 
 
 class Step(Record, frozen=True, kw_only=True):

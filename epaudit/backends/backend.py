@@ -141,6 +141,10 @@ class Backend(ABC):
         """Settings that do what both do."""
         return {**first, **second}
 
+    def build_flags(self, run: Run) -> str | None:
+        """How to build as this run did, where a builder takes flags and there is no session."""
+        return None
+
     def tf32_off(self, runner: "Runner", target: Target) -> dict[str, str]:
         """The options that turn TF32 off, where it takes no variable."""
         return {}

@@ -14,10 +14,12 @@ from epaudit.backends.ort.backend import ORT
 from epaudit.backends.runner import Runner
 from epaudit.backends.target import TF32, Environment, Network, Target
 from epaudit.backends.tensorrt.backend import NATIVE
-from epaudit.backends.tensorrt.files import CALIBRATED, ENGINE_FILE, stated_precision
+from epaudit.backends.tensorrt.files import ENGINE_FILE, stated_precision
 from epaudit.backends.tensorrt.plans import read_plan
 from epaudit.base import EpauditError, replace, suggestion
+from epaudit.model import graph
 from epaudit.model.load import Model
+from epaudit.model.quantisation import quantises
 from epaudit.model.randomness import derandomized, random_nodes
 from epaudit.options import Options
 from epaudit.records import Precision
@@ -159,8 +161,6 @@ def _engines(runner: Runner, network: Network, options: Options) -> Iterator[Tar
         zip(options.engine, parts, strict=False)
     ):
         read_plan(file)
-        if precision.lower() == "int8":
-            raise EpauditError(f"--engine {text}: int8 is no rounding, and {CALIBRATED}")
         if not network.proto or network.before or network.source.path.is_dir():
             raise EpauditError("--engine is for one graph; give its .onnx file as MODEL")
         label = file.name if names.count(file.name) == 1 else text.partition("@")[0]
@@ -175,9 +175,12 @@ def _engines(runner: Runner, network: Network, options: Options) -> Iterator[Tar
         )
         ENGINE_FILE.vetted(runner, target)
         ENGINE_FILE.bounds(runner, target)  # which loads it
-        known = parse_precision(precision) if precision else stated_precision(runner, target)
+        stated = precision.lower() or stated_precision(runner, target)
+        has_its_scales = quantises(graph.all_nodes(network.graph.graph))
+        known = parse_precision(stated) if stated and stated != "int8" else None
         usual: Precision = "tf32" if (runner.capability(target) or 80) >= 80 else "fp32"
-        yield replace(target, precision=known or usual, is_guessed=not known)
+        target = replace(target, is_int8=stated == "int8" and not has_its_scales)
+        yield replace(target, precision=known or usual, is_guessed=not (known or target.is_int8))
 
 
 def _placed(runner: Runner, spec: Spec, options: Options) -> Target:

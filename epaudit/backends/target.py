@@ -81,6 +81,7 @@ class Target(Struct, frozen=True):
 
     engine: Path | None = None  # one that the user has built, which it runs in the model's place
     is_guessed: bool = False  # nothing says that this is that engine's precision
+    is_int8: bool = False  # it was quantised elsewhere, in ways that the model does not hold
 
     # One that `tunes` builds for the same shapes, and with the same timings, all through an audit.
     profile: Profile = {}

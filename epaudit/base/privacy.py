@@ -25,7 +25,7 @@ HIDDEN = "<hidden>"
 _FREE_TEXT = {
     *("reason", "log", "fix", "notes", "warnings", "origin", "command", "conclusion", "bundle"),
     *("target", "reference", "first", "second", "options", "session", "variables", "unavailable"),
-    *("arbiter", "before", "after", "cause"),
+    *("arbiter", "before", "after", "cause", "next_command"),
 }
 _EXACT = (Cause, Remedy)
 _IDENTIFIERS = [

@@ -1,8 +1,11 @@
 """Explains outputs that were made elsewhere. Nothing can run there, so suspects are ruled out."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
-from epaudit.backends import RunFailed, Runner
+import numpy as np
+
+from epaudit.backends import Run, RunFailed, Runner, read_values
 from epaudit.base import replace
 from epaudit.explain import arbiter
 from epaudit.explain.finding import Finding
@@ -10,19 +13,16 @@ from epaudit.explain.ranges import first_overflow
 from epaudit.judge import Case, Judgement, check, judge
 from epaudit.records import Cause, Precision
 
-_COARSER: dict[Precision, tuple[Precision, ...]] = {"fp32": ("tf32", "fp16"), "tf32": ("fp16",)}
+_COARSER: dict[Precision, tuple[Precision, ...]] = {"fp32": ("fp16", "tf32"), "tf32": ("fp16",)}
 
 
 def cause_elsewhere(runner: Runner, case: Case, fault: Judgement) -> Cause:
     """Its kind is `outside` only when fp16 is not the reason, and the reference is shown right."""
     run = fault.run
-    for precision in _COARSER.get(run.target.precision, ()):
-        coarser = replace(run, target=replace(run.target, precision=precision))
-        if not judge(runner, case, coarser, partial=True).verdict.fault:
-            fix = f"if they were made at that, give --outputs-precision {precision}"
-            return Cause(
-                kind="precision", summary=f"rounding at {precision} explains them", fix=fix
-            )
+    if fitting := list(_coarser(runner, case, run)):
+        fix = f"give --outputs-precision {' or '.join(fitting)}, if they were made at that"
+        summary = f"rounding at {' or '.join(fitting)} explains them"
+        return Cause(kind="precision", summary=summary, fix=fix)
     with suppress(RunFailed):
         if cause := _of_fp16(runner, case, fault):
             return cause
@@ -33,6 +33,23 @@ def cause_elsewhere(runner: Runner, case: Case, fault: Judgement) -> Cause:
     kind, words = "outside" if ruling.side == "target" else "unknown", ruling.words.split(" (")[0]
     summary = f"fp16 does not explain them, and {words or 'the reference cannot be checked'}"
     return Cause(kind=kind, summary=summary, fix=_if_from_the_source(case) * (kind == "outside"))
+
+
+def _coarser(runner: Runner, case: Case, run: Run) -> Iterator[Precision]:
+    """TF32 rounds as fp16 does, but for its results, which stay in fp32."""
+    for precision in _COARSER.get(run.target.precision, ()):
+        coarser = replace(run, target=replace(run.target, precision=precision))
+        if not judge(runner, case, coarser, partial=True).verdict.fault:
+            yield precision
+            if _are_halves(run):
+                return
+
+
+def _are_halves(run: Run) -> bool:
+    values = read_values(run.outputs[0]).values()
+    floats = (each for each in values if isinstance(each, np.ndarray) and each.dtype.kind == "f")
+    with np.errstate(over="ignore"):
+        return all(np.array_equal(a, a.astype(np.float16), equal_nan=True) for a in floats)
 
 
 def _if_from_the_source(case: Case) -> str:

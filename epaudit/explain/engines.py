@@ -42,7 +42,7 @@ def _explained(runner: Runner, fault: Finding) -> list[Finding]:
     rebuilt = target.backend.rebuilt(runner, target)
     assert rebuilt
     progress.say("  building the model afresh")
-    start = rebuilt.backend.ready(runner, rebuilt)
+    start = rebuilt.backend.ready(runner, replace(rebuilt, is_int8=False))
     fresh = Judgement(start) if start.failure else check(runner, case, start.target)
     if fresh.failure and fresh.against(fault.judgement) != "same":
         summary = f"the model cannot be built afresh to compare: {fresh.failure.message}"
@@ -57,6 +57,7 @@ def _explained(runner: Runner, fault: Finding) -> list[Finding]:
     how = "is right" if fresh.verdict.clean else "does not give these values"
     summary = f"{_FRESH} of the model at {target.precision} {how}: the engine is from another "
     summary += "model or other settings, or its build went wrong"
+    summary += ", or its calibration to int8 costs this much" * target.is_int8
     own = replace(
         fault,
         cure=Cure("engine", summary),

@@ -205,7 +205,7 @@ class _Survey:
             try:
                 return Pieces.tapped(cuts, self.target, some)
             except RunFailed as error:
-                why = f"the provider does not run with taps ({shorten(str(error), 90)})"
+                why = f"it does not run with more outputs ({shorten(str(error), 90)})"
         self._skip((cutter.nodes[index] for each in batch for index in each.nodes), why)
         return None
 

@@ -44,21 +44,21 @@ class Export(Model, frozen=True, kw_only=True, dict=True):
 
     @cached_property
     def info(self) -> ModelInfo:
-        """Its hash is that of its graphs' hashes."""
+        """With several graphs, its hash is that of their hashes."""
         parts = [part.info for part in self.parts.values()]
+        joint = hashlib.sha256(" ".join(p.sha256 for p in parts).encode()).hexdigest()
+        files = [*(each.info for each in [self.embedding] if each), *parts]
         nodes = (
             n for part in self.parts.values() for n in graph.all_nodes(part.editable_graph().graph)
         )
         return replace(
             parts[-1],
             name=folder_name(self.path) if self.path.is_dir() else self.path.name,
-            sha256=hashlib.sha256(" ".join(p.sha256 for p in parts).encode()).hexdigest(),
+            sha256=joint if parts[1:] else parts[0].sha256,
             size=self.size,
             nodes=sum(1 for _ in nodes),
-            graphs=(
-                *(each.path.name for each in [self.embedding] if each),
-                *(p.name for p in parts),
-            ),
+            graphs=tuple(each.name for each in files),
+            hashes=tuple(each.sha256 for each in files),
         )
 
     def setting(self, *names: str) -> Any:

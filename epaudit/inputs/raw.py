@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from epaudit.base import EpauditError
+from epaudit.base import EpauditError, shape_text
 from epaudit.model.signature import Slot
 from epaudit.model.values import Array, dtype_of
 
@@ -28,8 +28,10 @@ def read_raw(path: Path, slot: Slot) -> Array:
             )
     shape = [dim if isinstance(dim, int) else -1 for dim in slot.dims]
     if shape.count(-1) > 1:
+        sizes = shape_text(size if size >= 0 else None for size in shape)
         raise EpauditError(
-            f"{path} is raw bytes, and {slot.name!r} takes {slot}; give --shape {slot.name}=..."
+            f"{path} is raw bytes, which have no shape; give --shape {slot.name}={sizes}, with a "
+            "size for each ?"
         )
     unit = math.prod(map(abs, shape)) * dtype.itemsize
     if (not unit or not size or size % unit) if -1 in shape else size != unit:

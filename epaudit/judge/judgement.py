@@ -120,6 +120,7 @@ def judge_calls(
     """
     expected, rounding = reference.by_sample, limits.coarsest(target.target.rounding)
     limits = replace(limits, any_kernels=partial or target.target.traits.picks_kernels)
+    limits = replace(limits, quantised=limits.quantised or target.target.is_int8)
     worst: dict[str, tuple[OutputResult, int]] = {}
     scores: dict[Path, Score] = {}
     calls, is_shown, least = target.workload.calls, False, negligible(envelope.approximates)

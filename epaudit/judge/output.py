@@ -234,20 +234,21 @@ class _Pair:
         return f"by {self.relative:.0%}"
 
     def _fault(self, evidence: Evidence, local: LocalError | None) -> str:
-        # A fallback tolerance is no measurement, so the envelope's name is not used for it.
-        against = "the fallback tolerance" if evidence.basis == "fallback" else "the envelope"
+        against = (
+            "a fixed tolerance allows" if evidence.basis == "fallback" else "rounding explains"
+        )
         error, whole = self.error, evidence.whole
         if not error.continuous:
-            moved = f"far more than {against} allows" if whole.l2 else "and rounding moves none"
+            moved = f"far more than {against}" if whole.l2 else "and rounding moves none"
             moved = f"and the one at {list(local.index)} is no near-tie" if local else moved
             return f"{error.differing:,} of {error.size:,} values differ, {moved}"
         if local:
-            times = f"{_times(evidence.local.ratio)} {against} of its part"
+            times = f"{_times(evidence.local.ratio)} what {against} there"
             return f"the error at {list(local.index)}, {local.error:.2g}, is {times}"
         size = f"error {error.relative:.1e}" if error.relative else "the error"
         is_single = name_of(self.expected.array) == "float64" and (error.relative or 1) < 2e-7
         where = _WHERE.get(whole.measure, "") + ", as if it were computed in float32" * is_single
-        return f"{size} is {_times(whole.ratio)} {against}{where}"
+        return f"{size} is {_times(whole.ratio)} what {against}{where}"
 
     def _without_magnitudes(self, moves: bool) -> OutputResult | None:
         """Types, shapes and NaN positions come before any norm. `moves`: rounding does that too."""

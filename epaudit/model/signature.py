@@ -39,7 +39,12 @@ class Slot(Struct, frozen=True):
         )
 
     def __str__(self) -> str:
-        return f"{self.dtype} {'of any shape' if self.dims is None else shape_text(self.dims)}"
+        """A dimension's name is left out where a shape could not be read with it."""
+        if self.dims is None:
+            return f"{self.dtype} of any shape"
+        is_plain = all(not isinstance(dim, str) or dim.isidentifier() for dim in self.dims)
+        dims = (dim if is_plain or isinstance(dim, int) else None for dim in self.dims)
+        return f"{self.dtype} {shape_text(dims)}"
 
     def value_info(self) -> ValueInfoProto:
         is_sequence = self.kind == "sequence"

@@ -12,7 +12,7 @@ _ALLOWED: dict[type[Record], str] = {
         application original inputs_differ batches""",
     records.Application: "blame process asked ran calls kept ways threads status",
     records.InputDifference: "input kind detail",
-    records.ModelInfo: "name sha256 size nodes opset",
+    records.ModelInfo: "name sha256 size nodes opset precision",
     records.InputInfo: "name dtype shape origin changed",
     records.Fingerprint: """schema epaudit platform os architecture cpu container gpus driver
         driver_cuda runtime variables unavailable findings""",

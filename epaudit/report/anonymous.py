@@ -40,6 +40,7 @@ _PLAIN_CAUSES = {
     "formula",
     "narrowed",
     "tactic",
+    "limit",
 }
 _CAUSE_WORDS = {
     "range": "a value leaves the range of fp16",

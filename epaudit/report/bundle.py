@@ -87,4 +87,4 @@ def _without_commands(audit: Audit) -> Audit:
         replace(r, faults=r.faults and tuple(replace(fault, command="") for fault in r.faults))
         for r in audit.results
     )
-    return replace(audit, command="", results=tuple(results))
+    return replace(audit, command="", next_command="", results=tuple(results))

@@ -55,7 +55,7 @@ def excess_chart(audit: Audit) -> Chart:
     bars = [
         Mark(
             0,
-            result.target,
+            words.titled(audit, result.target),
             width=WIDTH if o.excess is None else x(o.excess),
             kind=o.verdict,
             note=o.reason if o.excess in (None, 0) else words.excess_text(o),
@@ -66,7 +66,7 @@ def excess_chart(audit: Audit) -> Chart:
     ticks = [
         Mark(x(10.0**power), f"{10.0**power:g}" if power < 4 else f"1e{power}") for power in powers
     ]
-    return Chart(bars, ticks, [Mark(x(1), "envelope"), Mark(x(THRESHOLD), "fault", kind="limit")])
+    return Chart(bars, ticks, [Mark(x(1), "rounding"), Mark(x(THRESHOLD), "fault", kind="limit")])
 
 
 def histogram_chart(output: OutputResult) -> Chart | None:

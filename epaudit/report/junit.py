@@ -38,12 +38,9 @@ def audit_junit(audits: Sequence[Audit], errors: Mapping[str, str] | None = None
             message,
         )
     for element in (root, *root):
-        for key, tag in (
-            ("tests", "testcase"),
-            ("failures", "failure"),
-            ("errors", "error"),
-            ("skipped", "skipped"),
-        ):
+        tags = {"tests": "testcase", "failures": "failure", "errors": "error"}
+        tags |= {} if element is root else {"skipped": "skipped"}  # as the schemas have it
+        for key, tag in tags.items():
             element.set(key, str(len(element.findall(f".//{tag}"))))
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'

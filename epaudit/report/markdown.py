@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from tabulate import tabulate
 
 from epaudit.base import EpauditError
-from epaudit.records import Audit, Audits, Fingerprint, TargetResult, Verdict
+from epaudit.records import Audit, Audits, Fingerprint, Runtime, TargetResult, Verdict
 from epaudit.report import words
 from epaudit.report.across import across
 from epaudit.report.facts import audit_facts, facts_of, provider_versions
@@ -147,17 +147,13 @@ def _several(found: Audits) -> Iterator[str]:
 
 
 def _description(audit: Audit) -> Iterator[str]:
-    yield escaped(audit.conclusion)
+    yield escaped(words.titled(audit, audit.conclusion))
     head = [*words.model_lines(audit.model, audit.original), Line("reference", audit.reference)]
     head += words.application_lines(audit)
     head += [Line("upgrade", versions([audit]))] if audit.upgrade else []
     yield _bullets([*head, *(Line("changed", line) for line in words.change_lines(audit))])
     yield _table(words.target_table(audit))
-    yield (
-        "*Error* is the relative L2 error, and *largest* the worst absolute one. *Excess* is "
-        "the error over what rounding at the "
-        "target's precision does to this graph; up to 8 is noise."
-    )
+    yield escaped(words.legend(audit))
     for title, result in words.sections(audit):
         yield from _details(result, title)
     yield _bullets(words.audit_lines(audit))
@@ -210,9 +206,15 @@ def _subjects(audit: Audit) -> list[TargetResult]:
     return wrong or [r for r in audit.results if r.verdict.clean] or list(audit.results)
 
 
+def _onnxruntime_of(audit: Audit) -> Runtime | None:
+    """That of the targets, or else the reference's."""
+    runtimes = (*(result.runtime for result in _subjects(audit)), audit.fingerprint.runtime)
+    return next((each for each in runtimes if each and not each.is_tensorrt), None)
+
+
 def _onnxruntime_fields(audit: Audit, bundled: Sequence[str]) -> list[str]:
     machine, subjects = audit.fingerprint, _subjects(audit)
-    runtime = next((r.runtime for r in subjects if r.runtime), machine.runtime)
+    runtime = _onnxruntime_of(audit)
     forms = (_PROVIDERS.get(r.provider.removesuffix("ExecutionProvider"), _OTHER) for r in subjects)
     versions = (
         ", ".join(f"{k} {v}" for k, v in provider_versions(runtime).items()) if runtime else ""
@@ -244,7 +246,7 @@ def _onnxruntime_fields(audit: Audit, bundled: Sequence[str]) -> list[str]:
 def _tensorrt_fields(audit: Audit, bundled: Sequence[str]) -> list[str]:
     machine, subjects = audit.fingerprint, _subjects(audit)
     runtime = next((r.runtime for r in subjects if r.runtime), machine.runtime)
-    libraries = runtime.libraries if runtime else {}
+    libraries, ort = runtime.libraries if runtime else {}, _onnxruntime_of(audit)
     fields = {
         "TensorRT Version": libraries.get("tensorrt")
         or libraries.get("tensorrt-rtx", "not loaded"),
@@ -258,7 +260,7 @@ def _tensorrt_fields(audit: Audit, bundled: Sequence[str]) -> list[str]:
         "Tensorflow Version": "not used",
         "PyTorch Version": "not used",
         "Baremetal or Container": "container" if machine.container else "baremetal",
-        "ONNX Runtime Version": f"{runtime.version} ({runtime.package})" if runtime else "",
+        "ONNX Runtime Version": f"{ort.version} ({ort.package})" if ort else "",
     }
     return [
         "## Environment",

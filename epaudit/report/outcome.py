@@ -7,7 +7,7 @@ from epaudit.base import joined, some_of
 from epaudit.base.text import BY_URGENCY, tally
 from epaudit.records import Audit, Audits, TargetResult, Verdict
 from epaudit.report.facts import audit_facts
-from epaudit.report.words import Table, title_of
+from epaudit.report.words import Table, samples_text, title_of
 
 _RUNTIME = "ONNX Runtime"
 _NO_VERSIONS = ("model", "container", "CPU", "OS")
@@ -22,10 +22,18 @@ def concluded(audits: Sequence[Audit], errors: Mapping[str, str] | None = None) 
     noun = "audit" if any(audit.machine for audit in audits) else "file"
     words = [f"{tally(codes, noun)}."] + [f"Unusable: {', '.join(errors)}."] * bool(errors)
     if any(audit.upgrade for audit in audits):
-        words.insert(0, f"{'Not safe' if code else 'Safe'}: {versions(audits)}.")
+        covered = f" That covers {coverage_text(audits)}." * (not code)
+        words.insert(0, f"{'Not safe' if code else 'Safe'}: {versions(audits)}.{covered}")
     return Audits(
         audits=tuple(audits), errors=dict(errors), exit_code=code, conclusion=" ".join(words)
     )
+
+
+def coverage_text(audits: Sequence[Audit]) -> str:
+    """What a verdict on an upgrade rests on."""
+    counts = joined(dict.fromkeys(map(samples_text, audits)))
+    is_varied = any(audit.coverage and audit.coverage.variations for audit in audits)
+    return counts + " for each model" * bool(audits[1:]) + ", with variations" * is_varied
 
 
 def versions(audits: Sequence[Audit]) -> str:

@@ -29,6 +29,8 @@ def repair_text(repair: Repair) -> Text:
     lines += [Line("left", text) for text in repair.left]
     lines += [Line("note", text) for text in repair.notes]
     code = snippets(repair.provider, repair.session, repair.options)
+    if repair.flags is not None:
+        code = {"Build it with trtexec and": [repair.flags or "no flag for the precision"]}
     return blocks(
         [
             labelled(head),

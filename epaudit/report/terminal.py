@@ -31,6 +31,7 @@ STYLES = {
 }
 _LABEL = 11
 _LOG_LINES = 5
+_COSTS = ("build", "RAM", "GPU RAM")
 _HEADLINE_FACTS = ("driver", "CUDA runtime", "cuDNN", "TensorRT")
 
 
@@ -59,7 +60,10 @@ def labelled(lines: Iterable[Line], indent: int = 0) -> Text:
     block, last = [], ""
     for label, text, code in lines:
         head = " " * indent + (label if label != last else "").ljust(_LABEL - indent)
-        block.append(wrapped(text, head, " " * (_LABEL + 2), "cyan" if code else ""))
+        if code and text.startswith("epaudit "):  # a command stays on one line, to be pasted
+            block.append(Text(head + printable(text), "cyan"))
+        else:
+            block.append(wrapped(text, head, " " * (_LABEL + 2), "cyan" if code else ""))
         block[-1].stylize(STYLES.get(label, "dim"), 0, len(head))
         last = label
     return _lines(block)
@@ -90,6 +94,7 @@ def audit_text(audit: Audit, verbose: bool = False) -> Text:
         head.insert(0, Line("audit", title))
     if audit.upgrade:
         head.append(Line("baseline", f"recorded {audit.upgrade.recorded}"))
+        head.append(Line("reference", audit.reference))
         head += [
             Line("changed", line)
             for line in words.change_lines(audit) or ["nothing in the environment"]
@@ -109,15 +114,28 @@ def audit_text(audit: Audit, verbose: bool = False) -> Text:
     return blocks(
         [
             labelled(head),
-            table_text(words.target_table(audit)),
+            _lines([_target_table(audit), wrapped(words.legend(audit), style="dim")]),
             *(
-                _lines([wrapped(", ".join(some), style="bold"), text])
+                _lines([wrapped(words.titled(audit, ", ".join(some)), style="bold"), text])
                 for text, some in details.values()
             ),
             labelled([*words.audit_lines(audit), *words.next_lines(audit)]),
-            wrapped(audit.conclusion, style=closing_style(audit.exit_code)),
+            wrapped(words.titled(audit, audit.conclusion), style=closing_style(audit.exit_code)),
         ]
     )
+
+
+def _target_table(audit: Audit) -> Text:
+    """The costs give way, from the last one on, before a target's name is cut short."""
+    headers, rows = words.target_table(audit)
+    left = 2 + ("blame" in headers)
+
+    def width() -> int:
+        return sum(max(map(cell_len, each)) + 2 for each in zip(headers, *rows, strict=True)) - 2
+
+    while width() > WIDTH and headers[-1] in _COSTS:
+        headers, rows = headers[:-1], [row[:-1] for row in rows]
+    return table_text(Table(headers, rows), left)
 
 
 def audits_text(found: Audits) -> Text:

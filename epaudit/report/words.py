@@ -1,7 +1,9 @@
 """The rows and sentences that every format shares. Nothing here is escaped for any of them."""
 
+import re
 import shlex
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import NamedTuple
 
 from epaudit.base import counted, shape_text, some_of
@@ -21,12 +23,28 @@ from epaudit.report.accuracy import accuracy_text, changed_text, percent, sample
 
 _NAMED_NODES = 20
 _SAME_ANSWERS, _COVERED, _CHANGED = 2, 12, 10
-_IN_THE_MODEL = (
-    *("range", "precision", "optimizer", "converter", "quantisation", "unknown"),
-    *("ignored", "formula", "fusion"),
-)
 _WEIGHTED = ("MatMul", "Gemm", "Conv", "Gather")  # such a layer is known by its own name
 _LATENCY_CHANGE = 1.3  # below this factor, a few timed runs cannot tell
+# Records and --variation keep the short names.
+_SPELT_OUT = {
+    "sizes of 1": "all dynamic sizes at 1",
+    "one size of 1": "one dynamic size at 1",
+    "each size alone": "one dynamic size changed at a time",
+    "sizes below a window": "inputs smaller than a window or kernel",
+    "a blank input": "an input of zeros",
+    "a flat input": "an input of ones",
+    "many ties": "many equal values",
+    "nothing over a threshold": "only low values",
+    "everything over a threshold": "only high values",
+    "the thresholds of trees": "values at the decision trees' splits",
+    "real inputs": "your real inputs (--inputs)",
+    "what --deep adds": "a wider search of inputs (--deep)",
+}
+_BLAMED = {
+    "converter": "the conversion, not the provider",
+    "export": "the export, not the provider",
+    "engine": "the engine's file",
+}
 
 
 class Table(NamedTuple):
@@ -63,7 +81,9 @@ def excess_text(output: OutputResult | None) -> str:
     if (excess := output.excess) is None:
         return "inf" if output.symptom == "values" and output.basis != "quantisation" else "-"
     text = f"{excess:.2f}" if excess < 10 else f"{excess:,.0f}" if excess < 1e5 else f"{excess:.0e}"
-    return f"<{text}" if output.basis == "floor" else text  # the envelope was not needed
+    if excess < 0.01:
+        return "<0.01"
+    return f"<{text}" if output.basis == "floor" else text  # no rounded run was needed
 
 
 def megabytes(size: int | None) -> str:
@@ -81,6 +101,36 @@ def share_text(share: float) -> str:
     return f"{min(max(share, 0.01), 0.99) if 0 < share < 1 else share:.0%}"
 
 
+def spelt_out(text: str) -> str:
+    """With the names of variations in words that need no manual."""
+    return re.sub("|".join(_SPELT_OUT), lambda name: _SPELT_OUT[name[0]], text)
+
+
+def titled(audit: Audit, text: str) -> str:
+    """With its targets as they are shown. At fp32, a converted file keeps its own types."""
+    if not (held := audit.model.precision):
+        return text
+    names = [re.escape(r.target) for r in audit.results if re.search(":(fp32|tf32)", r.target)]
+    return re.sub(
+        "|".join(sorted(names, key=len, reverse=True)) or "(?!)",
+        lambda name: f"{name[0].replace(':fp32', '', 1)} ({held} model)",
+        text,
+    )
+
+
+def legend(audit: Audit) -> str:
+    """Of the columns that the table has, and that do not speak for themselves."""
+    table = target_table(audit)
+    columns = dict(zip(table.headers, zip(*table.rows, strict=True), strict=True))
+    words = {
+        "error": "error: the size of the difference, relative to the output",
+        "excess": "excess: that over what rounding alone causes; up to 8 is noise",
+    }
+    parts = [words[name] for name in words if set(columns.get(name, ())) - {"", "-", "0"}]
+    is_rough = any(cell.startswith("~") for cell in columns.get("latency", ()))
+    return ". ".join(parts + ["~: timed beside other work; --latency times it alone"] * is_rough)
+
+
 def most_excessive(result: TargetResult) -> OutputResult | None:
     return max(
         result.outputs,
@@ -95,37 +145,27 @@ def without_empty_columns(headers: list[str], rows: list[list[str]]) -> Table:
 
 
 def target_table(audit: Audit) -> Table:
+    is_split = any(r.placement and r.placement.share < 1 for r in audit.results)
+
     def row(result: TargetResult) -> list[str]:
         worst, cost, placement = result.worst, result.cost, result.placement
         return [
-            result.target,
+            titled(audit, result.target),
             result.verdict,
+            result.blame,
             percent(result.accuracy.target) if result.accuracy else "",
             figure(worst.relative_error) if worst else "",
             figure(worst.max_error) if worst else "",
             excess_text(most_excessive(result)) if worst else "",
-            "~" * placement.estimated + share_text(placement.share) if placement else "",
-            "<" * cost.shared + milliseconds(cost.latency_ms) if cost else "",
-            milliseconds(result.original_cost.latency_ms) if result.original_cost else "",
+            share_text(placement.share) if placement and is_split else "",
+            "~" * cost.shared + milliseconds(cost.latency_ms) if cost else "",
             f"{cost.build_seconds:.1f} s" if cost else "",
             megabytes(cost.host_memory) if cost else "",
             megabytes(cost.gpu_memory) if cost else "",
         ]
 
-    headers = [
-        "target",
-        "verdict",
-        "accuracy",
-        "error",
-        "largest",
-        "excess",
-        "nodes",
-        "latency",
-        "original",
-        "build",
-        "host",
-        "GPU",
-    ]
+    headers = ["target", "verdict", "blame", "accuracy", "error", "max diff", "excess"]
+    headers += ["on provider", "latency", "build", "RAM", "GPU RAM"]
     return without_empty_columns(headers, [row(result) for result in audit.results])
 
 
@@ -140,10 +180,12 @@ def output_table(result: TargetResult, most: int) -> Table:
             str(list(output.worst_index)) if output.worst_index else "",
             excess_text(output),
             "" if output.cosine is None else f"{output.cosine:.6f}",
-            f"{share_text(top.top1)} / {share_text(top.overlap)}" if top else "",
+            share_text(top.top1) if top else "",
+            share_text(top.overlap) if top else "",
         ]
 
-    headers = ["output", "verdict", "error", "largest", "at", "excess", "cosine", "top-1 / k"]
+    headers = ["output", "verdict", "error", "max diff", "at", "excess", "cosine"]
+    headers += ["same best", "same top few"]
     worst_first = sorted(result.outputs, key=badness, reverse=True)
     return without_empty_columns(headers, [row(output) for output in worst_first[:most]])
 
@@ -200,9 +242,8 @@ def model_line(model: ModelInfo, sized: bool = False) -> str:
         if model.nodes
         else []
     )
-    return ", ".join(
-        [model.name, *[file_size(model.size)] * sized, *nodes, f"sha256 {model.sha256[:12]}"]
-    )
+    digest = [f"sha256 {model.sha256[:12]}"] * (len(model.hashes) < 2)  # else each file has its own
+    return ", ".join([model.name, *[file_size(model.size)] * sized, *nodes, *digest])
 
 
 def model_lines(model: ModelInfo, original: ModelInfo | None) -> list[Line]:
@@ -211,7 +252,8 @@ def model_lines(model: ModelInfo, original: ModelInfo | None) -> list[Line]:
     for label, each in (("model", model), ("original", original)):
         if each:
             lines.append(Line(label, model_line(each, bool(original))))
-            lines += [Line(label, ", ".join(each.graphs))] * (len(each.graphs) > 1)
+            files = zip_longest(each.graphs, each.hashes, fillvalue="") if each.graphs[1:] else ()
+            lines += [Line(label, n + f", sha256 {h[:12]}" * bool(h)) for n, h in files]
             lines += [Line(label, f"hf://{each.repository}@{each.revision}")] * bool(each.revision)
     return lines
 
@@ -263,7 +305,10 @@ def sections(audit: Audit) -> list[tuple[str, TargetResult]]:
         groups.setdefault(
             result.reason if result.verdict is Verdict.SKIPPED else str(position), []
         ).append(result)
-    return [(", ".join(result.target for result in some), some[0]) for some in groups.values()]
+    return [
+        (titled(audit, ", ".join(result.target for result in some)), some[0])
+        for some in groups.values()
+    ]
 
 
 def detail_lines(result: TargetResult) -> list[Line]:
@@ -279,7 +324,7 @@ def detail_lines(result: TargetResult) -> list[Line]:
         cosine = "" if worst.cosine is None else f"; cosine {worst.cosine:.4f}"
         agree = f"; top-1 agrees in {share_text(top.top1)} of rows" if top else ""
         lines.append(
-            Line("largest", f"{worst.max_error:.3g} at {list(worst.worst_index)}{cosine}{agree}")
+            Line("max diff", f"{worst.max_error:.3g} at {list(worst.worst_index)}{cosine}{agree}")
         )
     if wrong[1:]:
         lines.append(Line("also", some_of([output.name for output in wrong[1:]], 6)))
@@ -294,17 +339,15 @@ def detail_lines(result: TargetResult) -> list[Line]:
     if known := result.known:
         states = {"present": "accepted", "gone": "the fault is gone", "other": "not this fault"}
         lines.append(Line("known", states[known.state] + f": {known.reason}" * bool(known.reason)))
-    faults = result.findings
+    faults = [fault for fault in result.findings if any(_fault_lines(fault))]
     for number, fault in enumerate(faults, 1):
         lines += [Line("fault", f"{number} of {len(faults)}")] if faults[1:] else []
         lines += _fault_lines(fault)
         fix, following = fault.cause and fault.cause.fix, faults[number : number + 1]
         if fix and not any(each.cause and each.cause.fix == fix for each in following):
-            lines.append(
-                Line(
-                    "fix" if result.faults or not result.verdict.clean else "switch", fix, code=True
-                )
-            )
+            label = "fix" if result.faults or not result.verdict.clean else "switch"
+            is_advice = fault.blame == "export" or not result.provider  # nothing could run it
+            lines.append(Line(label, fix, code=not is_advice))
             if fault.remedy and (flags := remedy_flags(fault.remedy)):
                 lines.append(Line("flags", flags, code=True))
     lines += [Line("fix", result.fix)] if result.fix else []
@@ -312,6 +355,9 @@ def detail_lines(result: TargetResult) -> list[Line]:
         lines.append(
             Line("note", f"other providers ran most nodes: {some_of(placement.elsewhere, 8)}")
         )
+    if result.cost and (before := result.original_cost and result.original_cost.latency_ms):
+        now = milliseconds(result.cost.latency_ms)
+        lines.append(Line("latency", f"{now}, where the original takes {milliseconds(before)}"))
     if result.cache and result.cache.used:
         whose = {
             "own": "epaudit's cache; --fresh builds it again",
@@ -344,7 +390,7 @@ def _meaning_lines(result: TargetResult) -> Iterator[Line]:
             name = f"{', '.join(answer.outputs)}: " * (len(result.answers) > 1)
             yield Line("changed" if answer.changed else "answer", name + answer.summary)
     if flip := result.generation and result.generation.first_difference:
-        margin = "" if flip.margin is None else f", with a margin of {flip.margin:.2g}"
+        margin = "" if flip.margin is None else f", where the best token led by {flip.margin:.2g}"
         tie = "; a near-tie, which rounding explains" * flip.near_tie
         yield Line("flips", f"first at step {flip.step} of {flip.prompt}{margin}{tie}")
         before = "..." * (len(flip.before) > 24) + flip.before[-24:]
@@ -358,9 +404,9 @@ def _meaning_lines(result: TargetResult) -> Iterator[Line]:
         right = [node for node in result.node_errors if not node.wrong and node.own]
         wrong = len(result.node_errors) - sum(not node.wrong for node in result.node_errors)
         suspected = wrong or result.verdict.fault
-        text = f"{share_text(result.nodes_checked)} were checked on the target's own inputs"
+        text = f"{share_text(result.nodes_checked)} of them were checked one by one"
         text += f", and {wrong:,} {'is' if wrong == 1 else 'are'} wrong" if wrong else ""
-        text += "" if suspected else ", and are right"
+        text += "" if suspected else ", and the provider computes them right"
         if worst := max(right, key=lambda node: node.own or 0, default=None):
             text += f"; {'the others err' if wrong else 'they err'} by up to {figure(worst.own)}"
         yield Line("nodes", text)
@@ -369,11 +415,13 @@ def _meaning_lines(result: TargetResult) -> Iterator[Line]:
 def _fault_lines(fault: Fault) -> Iterator[Line]:
     if fault.trigger:
         nearby = f"; it is clean with {fault.nearby}" * bool(fault.nearby)
-        yield Line("extreme" if fault.inputs == "extreme" else "trigger", fault.trigger + nearby)
+        yield Line(
+            "extreme" if fault.inputs == "extreme" else "trigger", spelt_out(fault.trigger + nearby)
+        )
     if fault.command:
         yield Line("again", fault.command, code=True)
     if fault.blame:
-        yield Line("blame", f"the {fault.blame}")
+        yield Line("blame", _BLAMED.get(fault.blame, f"the {fault.blame}"))
     if where := fault.source:
         yield Line("source", f"{where.module}, at {where.file}:{where.line}")
     if cause := fault.cause:
@@ -461,30 +509,28 @@ def audit_lines(audit: Audit) -> list[Line]:
     )
     lines += [Line("settings", text) for text in chosen if text]
     if coverage := audit.coverage:
-        is_loop = any(result.generation for result in audit.results)
-        samples = counted(audit.samples, "prompt" if is_loop else "sample")
-        lines.append(Line("covered", some_of([samples, *coverage.variations], _COVERED)))
-        lines += [Line("left out", some_of(coverage.not_checked, _COVERED))] * bool(
-            coverage.not_checked
-        )
+        varied = some_of(list(map(spelt_out, coverage.variations)), _COVERED)
+        lines.append(Line("tried", samples_text(audit) + f", and also {varied}" * bool(varied)))
+        missed = some_of(list(map(spelt_out, coverage.not_checked)), _COVERED)
+        lines += [Line("not tried", missed)] * bool(missed)
     lines += [Line("note", note) for note in audit.notes]
     lines += [Line("warning", warning) for warning in audit.warnings]
     lines += [Line("warning", f"{f.cause}; {f.fix}") for f in audit.fingerprint.findings]
     return lines + ([Line("bundle", audit.bundle)] if audit.bundle else [])
 
 
+def samples_text(audit: Audit) -> str:
+    """How many, and whether epaudit made them up."""
+    is_made_up = bool(audit.coverage and "real inputs" in audit.coverage.not_checked)
+    if any(result.generation for result in audit.results):
+        return counted(audit.samples, "prompt")
+    return counted(audit.samples, "generated " * is_made_up + "sample")
+
+
 def next_lines(audit: Audit) -> list[Line]:
-    """Points to `fix`, where a change to the model may help."""
-    causes = ((r.target, r.cause.kind) for r in audit.results if r.cause and _is_open(r))
-    target = next((target for target, kind in causes if kind in _IN_THE_MODEL), None)
-    if not target or audit.application or audit.upgrade:
+    if not audit.next_command or audit.application or audit.upgrade:
         return []
-    return [Line("next", f"`epaudit fix`, with these options and -t {target}, looks for a repair")]
-
-
-def _is_open(result: TargetResult) -> bool:
-    """Whether there is something to repair, and not only labels to add."""
-    return result.decision == "beyond" or not (result.verdict.clean or result.decision)
+    return [Line("next", "this looks for a repair:"), Line("next", audit.next_command, code=True)]
 
 
 def change_lines(audit: Audit) -> list[str]:

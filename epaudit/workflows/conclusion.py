@@ -131,11 +131,14 @@ def _faults(faults: list[TargetResult], clean: list[TargetResult]) -> list[str]:
         agree = "the providers agree" if clean[1:] else f"{clean[0].target} matches the reference"
         return [
             f"{agree}, and the outputs that you gave do not. Look outside ONNX Runtime: at how "
-            "your application hands over its tensors, or at the engine that made them."
+            "your application hands over its tensors, at the engine that made them, or at the "
+            "export."
         ]
     kinds: dict[str, list[TargetResult]] = {}
     for result in faults:
-        if result.verdict is Verdict.FAILED:
+        if result.verdict is Verdict.FAILED and result.blame == "export":
+            words = "failed where the model that was exported runs, so the export is wrong"
+        elif result.verdict is Verdict.FAILED:
             words = "failed on a case that the reference runs"
         elif result.cause and result.cause.kind == "converter":
             words = "differed from the original, and it is the copy that is wrong"

@@ -22,8 +22,10 @@ EXTERNAL = "external"
 
 def external_runs(runner: Runner, case: Case, options: Options) -> tuple[Run, ...]:
     """The outputs that the user gave, as a run that epaudit did not make; or nothing."""
-    precision = parse_precision(options.outputs_precision)
-    made_at = replace(target_named("cpu", {}), precision=precision, label=EXTERNAL, required=True)
+    is_int8 = options.outputs_precision.lower() == "int8"
+    precision = "fp32" if is_int8 else parse_precision(options.outputs_precision)
+    made_at = replace(target_named("cpu", {}), precision=precision, is_int8=is_int8)
+    made_at = replace(made_at, label=EXTERNAL, required=True)
     if not options.outputs:
         return ()
     if case.generated:

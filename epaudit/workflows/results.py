@@ -180,8 +180,13 @@ def _notes(runner: Runner, case: Case, seen: Judgement) -> Iterator[str]:
         problem = envelope_of(runner, case).problem
         problem = problem or "the rounded runs changed its shape, or did not repeat"
         yield (
-            f"no envelope could be built ({problem}), so a fixed tolerance for "
+            f"the effect of rounding could not be measured ({problem}), so a fixed tolerance for "
             f"{target.rounding} was used"
+        )
+    if target.is_int8 and any(output.basis == "quantisation" for output in seen.outputs):
+        yield (
+            "the model does not say how it was quantised, so only the size of the error was "
+            f"judged, against {margins.UNSTABLE:.0%}; --labels judges its accuracy"
         )
     if run.runtime and run.outputs:
         errors = [output.relative_error for output in seen.outputs if "float" in output.dtype]

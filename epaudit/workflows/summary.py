@@ -4,8 +4,12 @@ import shlex
 from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
+from pathlib import Path
+from typing import Literal
 
-from epaudit.backends import Runner
+from onnx import TensorProto
+
+from epaudit.backends import Network, Runner
 from epaudit.backends.spec.backend import MENDED
 from epaudit.backends.survey import fingerprint_of
 from epaudit.base import joined, listed, mapped, replace
@@ -20,10 +24,10 @@ from epaudit.model.halving import holds_narrow_floats
 from epaudit.model.load import Model
 from epaudit.model.quantisation import quantises
 from epaudit.model.randomness import random_nodes
-from epaudit.options import Options
+from epaudit.options import Options, source_parts
 from epaudit.records import SCHEMA, Audit, Coverage, Fingerprint, Runtime, TargetResult, Verdict
 from epaudit.workflows.audit import Audited, measured
-from epaudit.workflows.commands import from_here
+from epaudit.workflows.commands import from_here, repair_command
 from epaudit.workflows.conclusion import conclude
 from epaudit.workflows.known import unused, with_known
 from epaudit.workflows.meanings import distances, metrics_of, with_answers, with_samples
@@ -68,14 +72,17 @@ def summarised(
     gpu_idle = bool(machine.gpus) and not (options.targets or on_gpu)
     right = "original" if case.copy else "reference"
     code, words = conclude(results, gpu_idle, bool(warnings), doubt, right)
+    source = _source_name(options)
+    words += f" The export matches {source}." * (bool(source) and code == 0)
     if options.quick and code != 1:
         words += f" With --quick, {joined(_NOT_IF_QUICK)} were not checked."
     audit = Audit(
         schema=SCHEMA,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        model=model.info,
+        model=replace(model.info, precision=_held_in(case.tested)),
         original=case.model.source.info if case.copy else None,
-        reference=f"{reference.traits.name} without graph optimisation, {release}{helped}",
+        reference=f"{reference.traits.name} without graph optimisation, {release}{helped}"
+        + f"; the export itself against {source}" * bool(source),
         reference_runtime=case.answers.runtime or runtime,
         fingerprint=machine,
         inputs=case.inputs,
@@ -85,6 +92,7 @@ def summarised(
         exit_code=code,
         conclusion=words,
         command=options.command,
+        next_command=repair_command(runner, case, checks, results, options),
         notes=tuple(_model_notes(model)),
         warnings=warnings,
         coverage=_coverage(runner, audited, results, options),
@@ -96,9 +104,8 @@ def summarised(
 
 def with_conversion(runner: Runner, audit: Audit, case: Case, options: Options) -> Audit:
     """A converted file that has no original beside it was only judged against itself."""
-    protos = [part.source.proto for part in case.model.parts.values() if part.source.proto]
-    is_quantised = any(quantises(graph.all_nodes(proto.graph)) for proto in protos)
-    if case.copy or not (is_quantised or any(map(holds_narrow_floats, protos))):
+    is_quantised = audit.model.precision == "int8"
+    if case.copy or not audit.model.precision:
         return audit
     path = case.model.source.path
     is_withheld = options.anonymize or path.is_relative_to(runner.store.folder)
@@ -108,6 +115,23 @@ def with_conversion(runner: Runner, audit: Audit, case: Case, options: Options) 
         f"run `epaudit compare {model} --against ORIGINAL`."
     )
     return replace(audit, conclusion=f"{audit.conclusion} {words}")
+
+
+def _held_in(network: Network) -> Literal["", "fp16", "bf16", "int8"]:
+    protos = [part.source.proto for part in network.parts.values() if part.source.proto]
+    if any(quantises(graph.all_nodes(proto.graph)) for proto in protos):
+        return "int8"
+    if not any(map(holds_narrow_floats, protos)):
+        return ""
+    weights = (tensor for proto in protos for tensor in proto.graph.initializer)
+    return "bf16" if any(each.data_type == TensorProto.BFLOAT16 for each in weights) else "fp16"
+
+
+def _source_name(options: Options) -> str:
+    if options.source is None:
+        return ""
+    is_file = isinstance(options.source, str | Path) and not options.anonymize
+    return source_parts(options.source)[0].name if is_file else "its source"
 
 
 def _result(runner: Runner, case: Case, options: Options, each: Check) -> TargetResult:
@@ -123,7 +147,8 @@ def _result(runner: Runner, case: Case, options: Options, each: Check) -> Target
         result = with_samples(with_answers(result, case, seen), case, seen, options.max_drop)
     if options.metric:
         result = replace(result, metrics=metrics_of(case, seen, options.metric))
-    if case.copy and ran.cost and each.target.caching not in ("user", "warm"):
+    is_built = each.target.engine or each.target.caching in ("user", "warm")  # from the copy alone
+    if case.copy and ran.cost and not is_built:
         original = replace(case, copy=None).on(ran.workload.timed, ran.workload.concurrency)
         same = replace(ran.target.uncached, label="")
         result = replace(result, original_cost=measured(runner, original, same, alone=True).cost)
@@ -186,7 +211,8 @@ def _machine(runner: Runner, checks: Sequence[Check], reference: Runtime) -> Fin
     runtimes = (each.judgement.run.runtime for each in checks if "@" not in each.target.label)
     beside = list(filter(None, runtimes))
     libraries = {name: version for each in beside for name, version in each.libraries.items()}
-    return fingerprint_of(runner, replace(beside[0] if beside else reference, libraries=libraries))
+    runtime = next((each for each in beside if not each.is_tensorrt), reference)
+    return fingerprint_of(runner, replace(runtime, libraries=libraries))
 
 
 def _model_notes(model: Model) -> Iterator[str]:

@@ -166,7 +166,6 @@ def test_its_version_is_told_without_tensorrt_or_a_gpu(tmp_path, version):
         ({"model": masks()}, {}, "not built from model.onnx: its 'x' is float32 1x1x64x64"),
         ({}, {"inputs": {"x": normal(9, 16)}}, "'x' is 9x16, and it takes 1x16 to 8x16"),
         ({}, {"dims": {"batch": 12}}, "outside the profile of a.engine"),
-        ({"details": [{"Format/Datatype": "Int8"}]}, {}, "calibrated to int8"),
     ],
 )
 def test_one_that_cannot_be_used_gets_the_cause_and_the_fix(env, engine, notes, keywords, words):
@@ -235,3 +234,23 @@ def test_of_two_real_engines_the_shifted_one_is_blamed(native_env, tmp_path):
     audit = epaudit.compare(files[0], engine=[f"{file}.engine@{native_env}" for file in files])
     good, bad = audit.results
     assert (good.verdict.clean, bad.blame, bad.worst.patterns[0].offset) == (True, "engine", (6, 6))
+
+
+def test_one_that_was_calibrated_is_judged_by_the_size_of_its_error(env, engine):
+    def judged(factor, name, given="", **notes):
+        scaled = "(float[batch, 16] x) => (float[batch, 16] y) { y = Mul(x, k) }"
+        file = engine(graphs.model(scaled, k=np.float32(factor)), dict(BATCHES), name, **notes)
+        return epaudit.compare(graphs.model(scaled, k=np.float32(1)), engine=f"{file}{given}@{env}")
+
+    near = judged(1.02, "a.engine", details=[{"Format/Datatype": "Int8"}])
+    assert near.exit_code == 0 and "only the size of the error" in near.results[0].notes[0]
+    far = judged(1.2, "b.engine", ":int8")
+    assert (far.exit_code, far.results[0].verdict) == (3, "unstable")
+    assert "calibration to int8" in far.results[0].cause.summary
+    assert judged(1.02, "c.engine", ":fp32").exit_code == 1
+
+
+def test_no_report_replaces_it(env, engine, cli, tmp_path):
+    model, before = graphs.saved(tmp_path, graphs.layers()), (file := engine()).read_bytes()
+    done = cli("compare", model, "--engine", f"{file}@{env}", "--json", file)
+    assert done.returncode == 2 and file.read_bytes() == before

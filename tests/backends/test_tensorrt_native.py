@@ -235,3 +235,24 @@ def test_the_newer_calls_build_with_tensorrt_rtx(release, tmp_path):
     command = [release("tensorrt-rtx==1.7.1.116"), "-c", BUILDS, SCRIPTS, tmp_path / "t", *files]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     assert (lines[:2], lines[2].split()[:2]) == (["x vtrt", "to vtrt"], ["refused", "1"])
+
+
+def test_a_report_tells_tensorrts_version_from_onnx_runtimes(standin):
+    audit = compared(graphs.layers(), standin(tensorrt="8.6.0"))
+    beside = epaudit.compare(graphs.layers(), targets=NATIVE, env=standin(tensorrt="8.6.0"))
+    for each in (audit, beside):
+        text = epaudit.render(each, "markdown", template="tensorrt")
+        assert f"**ONNX Runtime Version**: {each.reference_runtime.version} (onnxruntime" in text
+        assert each.fingerprint.runtime.package.startswith("onnxruntime")
+
+
+@pytest.mark.parametrize(("precision", "flags"), [("fp32", "--noTF32"), ("fp16", "--fp16")])
+def test_a_repair_says_how_to_build_it(standin, cli, tmp_path, precision, flags):
+    model = graphs.model(
+        "(float[4, 8] x) => (float[4, 1] y) { y = ReduceMean(x, axes) }", opset=18, axes=[1]
+    )
+    env = standin(tensorrt="8.6.0", misreads=True)
+    target = f"{NATIVE}:{precision}@{env}"
+    done = cli("fix", graphs.saved(tmp_path, model), "-t", target, "-o", "fixed.onnx")
+    assert done.returncode == 0 and f"Build it with trtexec and\n  {flags}\n" in done.stdout
+    assert "C#" not in done.stdout

@@ -235,11 +235,15 @@ def test_the_commands_and_links_in_the_docs_are_real(page):
     for command in commands:
         verb, *words = normalised(shlex.split(command, comments=True))
         assert known[verb].make_context(verb, words).params
-    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        other = (page.parent / link if link else page).read_text(encoding="utf-8")
+        titles = re.findall(r"^#+ (.*)", other.lower(), re.M)
+        anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+        assert not anchor or anchors.count(anchor) == 1, f"{link}#{anchor}"
 
 
 def test_every_flag_is_documented(cli):
-    manual = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
     for command in (
         "compare",
         "record",

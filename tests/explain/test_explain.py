@@ -265,8 +265,8 @@ def test_a_tensorrt_bundle_has_raw_inputs_and_the_trtexec_line(tmp_path, layers,
     )
     with zipfile.ZipFile(tmp_path / "b.zip") as bundle:
         assert (
-            "--noTF32 --stronglyTyped --shapes=c:2x16 --loadInputs=c:input_0.bin"
-            in bundle.read("trtexec.txt").decode()
+            "--noTF32 --stronglyTyped --exportOutput=outputs.json --shapes=c:2x16 "
+            "--loadInputs=c:input_0.bin" in bundle.read("trtexec.txt").decode()
         )
         assert bundle.read("input_0.bin") == np.load(bundle.open("inputs.npz"))["c"].tobytes()
 

@@ -231,3 +231,21 @@ def test_an_exported_program_works_as_it_is(torch, tmp_path):
             bool(verdict),
             verdict,
         )
+
+
+def test_the_report_names_the_source_and_does_not_claim_that_its_advice_was_run(source):
+    clean = epaudit.compare(HALVED, against=source(body=["return x / 2"]), targets="cpu")
+    assert clean.conclusion.endswith("The export matches source.py.")
+    path = source(body=["if np.abs(x).max() > 7:", "    return x / 4", "return x / 2"])
+    audit = epaudit.compare(HALVED, against=path, targets="cpu")
+    assert audit.reference.endswith("against source.py") and not audit.next_command
+    assert "diverged  export" in epaudit.render(audit)
+    assert "was run, and works" not in epaudit.render(audit, "markdown")
+    hidden = epaudit.compare(HALVED, against=path, targets="cpu", anonymize=True)
+    assert "source.py" not in hidden.to_json()
+
+
+def test_no_report_replaces_the_source(source, cli, tmp_path):
+    before = (path := source(body=["return x / 2"])).read_bytes()
+    done = cli("compare", graphs.saved(tmp_path, HALVED), "--against", path, "--json", path)
+    assert done.returncode == 2 and path.read_bytes() == before

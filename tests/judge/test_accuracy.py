@@ -197,7 +197,9 @@ def test_the_samples_that_changed_are_listed_and_can_be_withheld(tmp_path, cli):
         "compare copy.onnx --against model.onnx -t cpu --inputs rows.csv --html a.html --batch 20"
     )
     done = cli(*line.split(), "--json", "a.json")
-    assert f"Inconclusive. {len(changed)} of 600 answers changed on cpu:fp32." in done.stdout
+    assert (
+        f"Inconclusive. {len(changed)} of 600 answers changed on cpu (int8 model)." in done.stdout
+    )
     first = f"{'PQRS'[logits[changed[0]].argmax()]}: rows.csv, line {changed[0] + 2}"
     assert first in done.stdout and first in (tmp_path / "a.html").read_text()
     (result,) = json.loads((tmp_path / "a.json").read_text())["results"]

@@ -62,11 +62,11 @@ def test_top_1_comes_with_its_margin_and_padding_stands_apart():
     assert answer({"logits": logits}, {"logits": got}, mask) == (
         False,
         "the same top-1 in 6 positions; "
-        "top-1 changed in 1 of 2 padded positions, where the margin was 0.003",
+        "top-1 changed in 1 of 2 padded positions, where the best led the second by 0.003",
     )
     assert answer({"logits": logits.reshape(8, 3)}, {"logits": got.reshape(8, 3)}) == (
         True,
-        "top-1 changed in 1 of 8 rows, where the margin was 0.003",
+        "top-1 changed in 1 of 8 rows, where the best led the second by 0.003",
     )
 
 

@@ -163,7 +163,7 @@ def test_the_page_works_offline_in_a_real_browser(tmp_path, audit):
         page.set_viewport_size({"width": 420, "height": 800})
         page.goto(path.as_uri())
         assert events == [path.as_uri()]
-        assert page.locator("h1").inner_text() == audit.conclusion
+        assert page.locator("h1").inner_text() == f"model.onnx\n{audit.conclusion}"
         assert NAMES[0] in page.locator("body").inner_text()
         assert (page.locator("svg").count(), page.locator("script").count()) == (3, 0)
         assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [32] * 3

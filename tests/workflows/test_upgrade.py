@@ -8,7 +8,9 @@ import pytest
 from packaging.version import Version
 
 import epaudit
+from epaudit.backends import Runner
 from epaudit.backends import planning as planning
+from epaudit.workflows.upgrade.baseline import of_machine
 
 FORMATS = sorted(graphs.DATA.glob("format*"))
 
@@ -179,3 +181,14 @@ def test_bisect_steps_over_releases_that_say_nothing(layers, standin, monkeypatc
     assert (found.last_good, found.first_bad, found.untested) == ("2.2", "2.5", ("2.3", "2.4"))
     with pytest.raises(epaudit.EpauditError, match=r"2\.5 is not good"):
         epaudit.bisect(layers, "2.5", "2.6", package="onnxruntime-gpu")
+
+
+@pytest.mark.parametrize("labels", ["", "-team=ocr"])
+def test_a_kind_of_machine_that_was_recorded_with_its_zone_is_found(tmp_path, labels):
+    zone = "-ray.io-availability-region=eu-1-ray.io-availability-zone=eu-1a"
+    with zipfile.ZipFile(path := tmp_path / "a.epaudit", "w") as archive:
+        for kind in (f"H100{zone}{labels}-tier=2", f"T4{zone}{labels}", f"H100{zone}{labels}"):
+            archive.writestr(f"machines/{kind}.epaudit", kind)
+    with Runner(60) as runner:
+        assert of_machine(path, f"H100{labels}", runner.store).read_text() == f"H100{zone}{labels}"
+        assert of_machine(path, f"A10{labels}", runner.store) == path

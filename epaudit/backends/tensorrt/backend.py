@@ -156,6 +156,11 @@ class TensorRT(Backend):
             key: ",".join(dict.fromkeys(f"{first[key]},{second[key]}".split(","))) for key in lists
         }
 
+    def build_flags(self, run: Run) -> str:
+        given = flag.given_flags(run.target)
+        flags = {k: v for k, v in run.options.items() if k not in flag.SHAPES or k in given}
+        return flag.flags_text(flags)
+
     def tf32_off(self, runner: Runner, target: Target) -> dict[str, str]:
         return {"noTF32": "1"}
 

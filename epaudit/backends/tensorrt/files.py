@@ -18,7 +18,6 @@ from epaudit.backends.workers import Worker
 from epaudit.base import EpauditError, listed, replace, shape_text
 from epaudit.model.randomness import random_nodes
 from epaudit.model.signature import Slot, input_slots, output_slots
-from epaudit.records import Precision
 
 NAME = "engine"
 _TRAITS = Traits(
@@ -136,7 +135,7 @@ def description(runner: Runner, target: Target) -> dict[str, Any]:
     return target.network.once((NAME, target.engine, target.environment), described)
 
 
-def stated_precision(runner: Runner, target: Target) -> Precision | None:
+def stated_precision(runner: Runner, target: Target) -> str | None:
     """Where the file tells: by Ultralytics' notes, by its layers, or by a narrowed output."""
     notes, found = read_plan(target.engine_file).notes.get("args"), description(runner, target)
     notes, layers = notes if isinstance(notes, dict) else {}, found.get("layers", "")
@@ -144,19 +143,13 @@ def stated_precision(runner: Runner, target: Target) -> Precision | None:
     model = target.network.graph
     has_q = any(node.op_type == "QuantizeLinear" for node in model.graph.node)
     if (notes.get("int8") or "Int8" in types) and not has_q:
-        raise EpauditError(f"{target.engine} was calibrated to int8, and {CALIBRATED}")
+        return "int8"  # by calibration
     declared = {slot.name: slot.dtype for slot in (*input_slots(model), *output_slots(model))}
     tensors = (*found.get("inputs", ()), *found.get("outputs", ()))
     is_narrowed = any(t["dtype"] == "float16" != declared[t["name"]] for t in tensors)
     if types & {"BF16", "BFloat16"}:
         return "bf16"
     return "fp16" if notes.get("half") or types - {"Int8"} or is_narrowed else None
-
-
-CALIBRATED = (
-    "nothing in the model says how far that may move its outputs; give a model with Q/DQ nodes "
-    "and the engine built from that, or name a precision and set a limit with --rtol"
-)
 
 
 def _check_version(target: Target, plan: Plan, hello: Mapping[str, Any]) -> None:

@@ -26,7 +26,8 @@ class Classes:
         rows = f"{self.rows:,} {self.noun}{'s' * (self.rows != 1)}"
         if not self.moved:
             return f"the same top-1 in {rows}"
-        widest = f", where the margin was {'at most ' * (self.moved > 1)}{self.margin or 0:.2g}"
+        widest = f", where the best led the second by {'at most ' * (self.moved > 1)}"
+        widest += f"{self.margin or 0:.2g}"
         return f"top-1 changed in {self.moved:,} of {rows}{widest * (self.margin is not None)}"
 
     def add(self, expected: Array, got: Array) -> None:

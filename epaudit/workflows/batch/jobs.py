@@ -10,6 +10,7 @@ from msgspec import Struct
 from onnx import ModelProto
 
 from epaudit.backends import Runner, read_values
+from epaudit.backends.planning import engine_parts
 from epaudit.base import EpauditError, ledger, progress, replace
 from epaudit.base.files import StrPath, check_destinations
 from epaudit.base.privacy import shareable
@@ -19,7 +20,7 @@ from epaudit.inputs.saving import check_suffix, save_samples
 from epaudit.inputs.sources import files_of
 from epaudit.judge.gaps import Unanswered
 from epaudit.model.load import Model as LoadedModel
-from epaudit.options import Options, options_for
+from epaudit.options import Options, options_for, source_parts
 from epaudit.records import Audit
 from epaudit.report.anonymous import anonymous_audit
 from epaudit.report.markdown import check_template
@@ -144,5 +145,7 @@ def named_files(options: Options, operands: Iterable[Model | None]) -> list[Path
     settings = (*options.options.values(), *options.session.values())
     words = (*operands, options.against, options.env, *envs, *options.custom_ops, *options.prompt)
     words += (options.tokenizer, options.labels if isinstance(options.labels, str) else None)
+    words += (*(engine_parts(text)[0] for text in options.engine),)
+    words += (source_parts(options.source)[0],) if isinstance(options.source, str | Path) else ()
     named = [Path(word) for word in (*words, *settings) if isinstance(word, str | os.PathLike)]
     return [*named, *files_of([*options.inputs, *options.outputs])]

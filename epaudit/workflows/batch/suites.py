@@ -111,7 +111,9 @@ class _Reader:
             if key in _ON_THE_COMMAND:
                 raise self._mistake(key, f"{key} holds for a whole run; give it as --{key}")
             if key not in types or (more and key in ("bundle", "save_inputs")):
-                near = suggestion(key, [*types, *(more or ())]) or "see docs/suites.md for the keys"
+                near = (
+                    suggestion(key, [*types, *(more or ())]) or "docs/reference.md lists the keys"
+                )
                 is_misplaced = key in {*_TYPES, *_OF_A_MODEL}
                 advice = "put it right below a line [[model]]" if is_misplaced else near
                 raise self._mistake(key, f"there is no key {key!r} here; {advice}")

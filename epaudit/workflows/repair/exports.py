@@ -63,7 +63,7 @@ def repair_export(
             steps, prompts = counted(script.steps, "step"), counted(repair.samples, "prompt")
             return written(repair, output, "export", f"{steps} of {prompts}")
         samples += [sample for sample in missed if sample < len(script.calls)]
-    return replace(repair, after=None, unseen=0, session={}, options={})
+    return replace(repair, after=None, unseen=0, session={}, options={}, flags=None)
 
 
 def _with_graphs(
@@ -82,7 +82,7 @@ def _with_graphs(
         return replace(repair, left=(f"the reference fails in a single step: {error}",))
     if parts.keys() != model.parts.keys():
         return replace(repair, left=("one step does not run every graph; raise --tokens",))
-    repair = replace(repair, edits=(), left=(), notes=(), session={}, options={})
+    repair = replace(repair, edits=(), left=(), notes=(), session={}, options={}, flags=None)
     for role, calls in parts.items():
         part = model.parts[role]
         progress.say(f"repairing {part.path.name}")
@@ -98,6 +98,7 @@ def _with_graphs(
             left=tuple(f"{part.path.name}: {words}" for words in one.left),
             session=backend.joined(repair.session, one.session),
             options=repair.options | one.options,
+            flags=one.flags and "; ".join(filter(None, [repair.flags, f"{role}: {one.flags}"])),
             notes=tuple(
                 dict.fromkeys([*repair.notes, *(n for n in one.notes if "--inputs" not in n)])
             ),
@@ -122,12 +123,13 @@ def _checked(
     ) and switch.items() <= repair.options.items()
     if given.converts or is_off:
         precision = "tf32" if not is_off and ships_with_tf32(runner, given) else "fp32"
+    options_left = {k: v for k, v in repair.options.items() if k not in switch}  # -t says that
     again = replace(
         options,
         targets=[given.label.replace(f":{given.precision}", f":{precision}", 1)],
         tf32=None,
         session=repair.session,
-        options={f"{given.traits.name}.{key}": value for key, value in repair.options.items()},
+        options={f"{given.traits.name}.{key}": value for key, value in options_left.items()},
     )
     saved = open_model(folder / before.case.tested.source.file.name, asked=True)
     runner.pool.retire(replace(given, precision=precision))

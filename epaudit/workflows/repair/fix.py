@@ -76,6 +76,7 @@ def repair_model(
         after=goal.figures(saved.judgement, saved.model.size),
         session=saved.session,
         options=saved.options,
+        flags=saved.flags,
         unseen=goal.case.count(unseen),
         notes=(*repair.notes, *saved.notes, *about_the_size(goal.case, saved.model.size)),
     )
@@ -190,7 +191,7 @@ def unrepaired(goal: Goal, first: Check, samples: int) -> Repair:
 def written(repair: Repair, output: Path, noun: str, checked_on: str) -> Repair:
     """The record once the file has passed, and is in its place."""
     done = "is repaired" if repair.edits else "needed no repair"
-    needs = " with the settings above" * bool(repair.session or repair.options)
+    needs = " with the settings above" * bool(repair.session or repair.options or repair.flags)
     is_by_labels = repair.max_drop and repair.after and not repair.after.verdict.clean
     how = f"loses at most {points(repair.max_drop or 0)}" if is_by_labels else "is clean"
     conclusion = (

@@ -29,6 +29,7 @@ class Saved(Struct, frozen=True):
     session: dict[str, str]
     options: dict[str, str]
     notes: tuple[str, ...]
+    flags: str | None  # of trtexec, in place of those two
 
 
 def saved_and_checked(
@@ -74,14 +75,15 @@ def saved_and_checked(
     if final.precision == "fp32" and (has_tf32 or asked.precision == "tf32"):
         needed |= (switch := final.backend.tf32_off(runner, final))
         notes += ["set NVIDIA_TF32_OVERRIDE=0 before the process starts"] * (not switch)
-    if given.converts and not given.traits.converts:
+    flags = final.backend.build_flags(seen.run)
+    if given.converts and not given.traits.converts and flags is None:
         notes.append("the file holds the precisions, so run it without the provider's fp16 option")
     if void := goal.excused(seen):
         notes.append(
             f"the limit was not applied to {counted(len(void), 'sample')} whose outputs are all "
             "but zero, and are off by no more than Sigmoid and its kin are in fp32"
         )
-    return Saved(model, seen, left, dict(final.session), needed, tuple(notes))
+    return Saved(model, seen, left, dict(final.session), needed, tuple(notes), flags)
 
 
 def ships_with_tf32(runner: Runner, target: Target) -> bool:

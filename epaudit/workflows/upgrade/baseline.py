@@ -1,6 +1,7 @@
-"""The baseline file: a zip of one JSON document and values files. docs/formats.md describes it."""
+"""The baseline file: a zip of one JSON document and values files. See docs/reference.md."""
 
 import itertools
+import re
 import shutil
 import zipfile
 import zlib
@@ -125,8 +126,18 @@ def read_document(path: Path) -> Baseline:
 def of_machine(path: Path, machine: str, store: Store) -> Path:
     """The baseline of that kind of machine, where one from a cluster holds it; else its own."""
     with _opened(path) as archive:
-        name = _MACHINES.format(machine)
-        return _unpacked(archive, name, store) if name in archive.namelist() else path
+        name, names = _MACHINES.format(machine), archive.namelist()
+        held = name if name in names else next((n for n in names if _had_a_zone(n, name)), None)
+        return _unpacked(archive, held, store) if held else path
+
+
+def _had_a_zone(recorded: str, name: str) -> bool:
+    """Before 0.3.0, where a machine stood was among the labels in the name of its kind."""
+    head, *rest = re.split(r"-ray\.io-(?:availability-\w+|market-type)=", recorded)
+    if not (rest and name.startswith(head)):
+        return False
+    value = rest[-1].removesuffix(tail := name.removeprefix(head))
+    return rest[-1].endswith(tail) and "=" not in value
 
 
 def join_baselines(path: Path, parts: Mapping[str, Path], **changes: Any) -> None:

@@ -27,7 +27,7 @@ def locate_model(
         )
     same = None if given or may_differ or not places[1:] else _with_hash(places, recorded.model)
     model = open_model(fetched(given or same or places[0], generates), generates)
-    is_changed = model.info.sha256 != recorded.model.sha256
+    is_changed = not recorded.model.is_same(model.info)
     if is_changed and not may_differ:
         raise EpauditError(
             f"{model.path} is not the model that {path} recorded: its hash differs. Give the right "
@@ -64,6 +64,4 @@ def _download(flag: str, recorded: tuple[str, ...]) -> str:
 def _with_hash(places: Sequence[Path], model: ModelInfo) -> Path | None:
     generates, split = bool(model.graphs), any("with_past" in name for name in model.graphs)
     paths = (fetched(place, generates) for place in places)
-    return next(
-        (p for p in paths if open_model(p, generates, split).info.sha256 == model.sha256), None
-    )
+    return next((p for p in paths if model.is_same(open_model(p, generates, split).info)), None)

@@ -20,6 +20,7 @@ from epaudit.judge.samples import stored_case
 from epaudit.options import Options
 from epaudit.records import APPLICATION, Audit, Difference, History, TargetResult, Upgrade, Verdict
 from epaudit.report.facts import audit_facts, differences
+from epaudit.report.outcome import coverage_text
 from epaudit.workflows import gate
 from epaudit.workflows.audit import Audited, audit
 from epaudit.workflows.results import result_of
@@ -169,7 +170,7 @@ class _Past:
         version = runtime.version if runtime else recorded.reference.rpartition(" ")[2]  # format 1
         pin = f"{'onnxruntime-gpu' if now.traits.gpu else 'onnxruntime'}=={version}"
         candidates = filter(None, (self.baseline.env, pin))
-        if case.model.source.info.sha256 != (recorded.original or recorded.model).sha256:
+        if not (recorded.original or recorded.model).is_same(case.model.source.info):
             self.notes.append(
                 "nothing is explained without the recorded model; give it with --against"
             )
@@ -228,10 +229,13 @@ class _Past:
 def _with_upgrade(now: Audit, recorded: Audit, reference: Verdict) -> Audit:
     code, words = safety(now.results, now.exit_code)
     words += " The reference does not repeat itself." * bool(now.reference_varies)
+    words += f" That covers {coverage_text([now])}." * (code == 0)
     changes = differences(audit_facts(recorded), audit_facts(now))
-    if (before := recorded.model.sha256) != (after := now.model.sha256):
+    if not recorded.model.is_same(now.model):
+        before, after = recorded.model.sha256, now.model.sha256
         changes = (Difference(field="model", before=before[:12], after=after[:12]), *changes)
     upgrade = Upgrade(
         recorded=recorded.created, safe=code == 0, changes=changes, reference=reference
     )
-    return replace(now, exit_code=code, conclusion=words, upgrade=upgrade)
+    reference_text = f"the baseline's answers, from {recorded.reference}"
+    return replace(now, exit_code=code, conclusion=words, upgrade=upgrade, reference=reference_text)
