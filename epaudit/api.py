@@ -32,6 +32,7 @@ from epaudit.report.junit import audit_junit
 from epaudit.report.saved import read_audits
 from epaudit.report.terminal import audit_text
 from epaudit.workflows import gate
+from epaudit.workflows.applications.run import Program
 from epaudit.workflows.batch.jobs import Model, check_paths, model_path
 from epaudit.workflows.batch.plans import Plan, plan_jobs
 from epaudit.workflows.batch.running import Outcome, gathered, run_here
@@ -39,7 +40,6 @@ from epaudit.workflows.cluster.fleet import on_cluster
 from epaudit.workflows.delivery import private_keys_of
 from epaudit.workflows.repair.exports import repair_export
 from epaudit.workflows.repair.fix import repair_model
-from epaudit.workflows.run import Program
 from epaudit.workflows.subject import open_original
 from epaudit.workflows.upgrade.bisect import bisect_releases, with_bundle
 

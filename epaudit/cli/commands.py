@@ -19,7 +19,7 @@ from epaudit.cli.flags import STDOUT, Line, Output, with_flags
 from epaudit.cli.printing import Printer
 from epaudit.cli.selftest import run_trials
 from epaudit.options import ENV
-from epaudit.report import terminal, words
+from epaudit.report import tables, terminal, words
 from epaudit.report.anonymous import anonymous_audit
 from epaudit.report.facts import machine_differences
 from epaudit.report.markdown import fingerprint_markdown
@@ -250,7 +250,7 @@ def cache(line: Line, action: Annotated[Literal["list", "clear"], Argument()] = 
     entries = caches.clear_cache() if clears else caches.cached_entries()
     if entries:
         rows = [[entry.label, entry.kind, words.megabytes(entry.size)] for entry in entries]
-        printer.show(terminal.table_text(words.Table(["entry", "kind", "size"], rows)) + "\n\n")
+        printer.show(terminal.table_text(tables.Table(["entry", "kind", "size"], rows)) + "\n\n")
     total = words.megabytes(sum(entry.size for entry in entries))
     printer.show(f"{'Removed ' * clears}{total} in {cache_folder()}\n")
     return 0

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from epaudit.records import Audit, TargetResult, Verdict
 from epaudit.report.facts import audit_facts, telling_facts
-from epaudit.report.words import Table
+from epaudit.report.tables import Table
 
 Row = tuple[tuple[str, str], str]  # the model's name and hash, and the target
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from epaudit.records import THRESHOLD, Audit, Culprit, OutputResult, TargetResult
-from epaudit.report import words
+from epaudit.report import tables, words
 
 WIDTH = 560
 TRACE_WIDTH, TRACE_HEIGHT = 820, 180
@@ -45,7 +45,7 @@ class Drawing(Struct, frozen=True):
 
 def excess_chart(audit: Audit) -> Chart:
     """One bar for each target, on a logarithmic scale. One with no finite excess fills its row."""
-    judged = [(r, o) for r in audit.results if (o := words.most_excessive(r))]
+    judged = [(r, o) for r in audit.results if (o := tables.most_excessive(r))]
     judged = [(result, o) for result, o in judged if o.basis != "quantisation"]
     top = max([2, *(math.ceil(math.log10(o.excess)) for _, o in judged if o.excess)])
 
@@ -58,7 +58,7 @@ def excess_chart(audit: Audit) -> Chart:
             words.titled(audit, result.target),
             width=WIDTH if o.excess is None else x(o.excess),
             kind=o.verdict,
-            note=o.reason if o.excess in (None, 0) else words.excess_text(o),
+            note=o.reason if o.excess in (None, 0) else tables.excess_text(o),
         )
         for result, o in judged
     ]

@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from epaudit.records import Audit, badness
-from epaudit.report import charts, words
+from epaudit.report import charts, details, overview, tables, words
 from epaudit.report.across import across
 from epaudit.report.facts import audit_facts
 from epaudit.report.outcome import concluded, upgrade_table
@@ -31,6 +31,9 @@ def audit_html(audits: Sequence[Audit], errors: Mapping[str, str] | None = None)
         across=across(audits),
         upgrade=upgrade_table(found) if any(audit.upgrade for audit in audits) else None,
         words=words,
+        tables=tables,
+        details=details,
+        overview=overview,
         charts=charts,
         facts=audit_facts,
         worst_first=lambda outputs: sorted(outputs, key=badness, reverse=True),

@@ -6,7 +6,8 @@ from xml.etree import ElementTree
 
 from epaudit.records import Audit, Verdict
 from epaudit.report.accuracy import decision_text
-from epaudit.report.words import detail_lines, printable, title_of
+from epaudit.report.details import detail_lines
+from epaudit.report.words import printable, title_of
 
 
 def audit_junit(audits: Sequence[Audit], errors: Mapping[str, str] | None = None) -> str:

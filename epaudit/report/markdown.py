@@ -7,11 +7,12 @@ from tabulate import tabulate
 
 from epaudit.base import EpauditError
 from epaudit.records import Audit, Audits, Fingerprint, Runtime, TargetResult, Verdict
-from epaudit.report import words
+from epaudit.report import details, overview, tables, words
 from epaudit.report.across import across
 from epaudit.report.facts import audit_facts, facts_of, provider_versions
 from epaudit.report.outcome import concluded, upgrade_table, versions
-from epaudit.report.words import Line, Table, clipped, printable
+from epaudit.report.tables import Table
+from epaudit.report.words import Line, clipped, printable
 
 TEMPLATES = ("onnxruntime", "tensorrt")
 MAX_BYTES = 60_000  # GitHub takes 65,536 characters, and the user will add some
@@ -128,9 +129,9 @@ def _several(found: Audits) -> Iterator[str]:
     """An upgrade has a row for each model first, and the table across machines if there are any."""
     audits, machines = found.audits, across(found.audits)
     is_upgrade, differ = any(audit.upgrade for audit in audits), bool(machines.environments.rows)
-    tables = [upgrade_table(found)] * is_upgrade
-    tables += [machines.verdicts] * (not is_upgrade or differ or len(machines.legend) > 1)
-    for table in tables:
+    shown = [upgrade_table(found)] * is_upgrade
+    shown += [machines.verdicts] * (not is_upgrade or differ or len(machines.legend) > 1)
+    for table in shown:
         yield "#### Across environments" * (table is machines.verdicts and bool(table.rows))
         for start in range(0, len(table.rows), 100):
             yield _table(Table(table.headers, table.rows[start : start + 100]))
@@ -148,19 +149,19 @@ def _several(found: Audits) -> Iterator[str]:
 
 def _description(audit: Audit) -> Iterator[str]:
     yield escaped(words.titled(audit, audit.conclusion))
-    head = [*words.model_lines(audit.model, audit.original), Line("reference", audit.reference)]
-    head += words.application_lines(audit)
+    head = [*overview.model_lines(audit.model, audit.original), Line("reference", audit.reference)]
+    head += overview.application_lines(audit)
     head += [Line("upgrade", versions([audit]))] if audit.upgrade else []
-    yield _bullets([*head, *(Line("changed", line) for line in words.change_lines(audit))])
-    yield _table(words.target_table(audit))
-    yield escaped(words.legend(audit))
-    for title, result in words.sections(audit):
+    yield _bullets([*head, *(Line("changed", line) for line in overview.change_lines(audit))])
+    yield _table(tables.target_table(audit))
+    yield escaped(tables.legend(audit))
+    for title, result in details.sections(audit):
         yield from _details(result, title)
-    yield _bullets(words.audit_lines(audit))
+    yield _bullets(overview.audit_lines(audit))
 
 
 def _details(result: TargetResult, title: str) -> Iterator[str]:
-    if not (lines := words.detail_lines(result)):
+    if not (lines := details.detail_lines(result)):
         return
     yield f"#### {escaped(title)}"
     yield _bullets(line for line in lines if not line.code)
@@ -169,8 +170,8 @@ def _details(result: TargetResult, title: str) -> Iterator[str]:
         lead = leads.get(line.label, f"This {line.label} was run, and works")
         yield f"{lead}:\n\n{fenced(line.text)}"
     if result.outputs and not result.verdict.clean:
-        yield _table(words.output_table(result, 10))
-        yield _table(values) if (values := words.values_table(result)).rows else ""
+        yield _table(tables.output_table(result, 10))
+        yield _table(values) if (values := tables.values_table(result)).rows else ""
     if result.verdict is Verdict.FAILED and result.log:
         yield fenced(result.log)
 
@@ -179,7 +180,7 @@ def _reproduction(audit: Audit, bundled: Sequence[str]) -> list[str]:
     settings = [
         Line(
             r.target,
-            ", ".join([*_assigned(r.options | r.variables), *words.settings(r)])
+            ", ".join([*_assigned(r.options | r.variables), *overview.settings(r)])
             or "default options",
         )
         for r in _subjects(audit)[:5]
@@ -189,7 +190,10 @@ def _reproduction(audit: Audit, bundled: Sequence[str]) -> list[str]:
         fenced(audit.command) if audit.command else "",
         _bullets(
             [
-                *(Line("input", clipped(line, 300)) for line in words.input_lines(audit, 10)[:20]),
+                *(
+                    Line("input", clipped(line, 300))
+                    for line in overview.input_lines(audit, 10)[:20]
+                ),
                 *settings,
             ]
         ),
@@ -266,7 +270,7 @@ def _tensorrt_fields(audit: Audit, bundled: Sequence[str]) -> list[str]:
         "## Environment",
         *(f"**{name}**: {escaped(value)}" for name, value in fields.items()),
         "## Relevant Files",
-        f"**Model link**: {escaped(words.model_line(audit.model))}",
+        f"**Model link**: {escaped(overview.model_line(audit.model))}",
         "## Steps To Reproduce",
         "**Commands or scripts**:",
         *_reproduction(audit, bundled),

@@ -7,7 +7,9 @@ from epaudit.base import joined, some_of
 from epaudit.base.text import BY_URGENCY, tally
 from epaudit.records import Audit, Audits, TargetResult, Verdict
 from epaudit.report.facts import audit_facts
-from epaudit.report.words import Table, samples_text, title_of
+from epaudit.report.overview import samples_text
+from epaudit.report.tables import Table
+from epaudit.report.words import title_of
 
 _RUNTIME = "ONNX Runtime"
 _NO_VERSIONS = ("model", "container", "CPU", "OS")

@@ -4,7 +4,7 @@ from rich.text import Text
 
 from epaudit.base import some_of
 from epaudit.records import Figures, Repair
-from epaudit.report import words
+from epaudit.report import overview, tables, words
 from epaudit.report.accuracy import interval_text, percent, points
 from epaudit.report.snippets import snippets
 from epaudit.report.terminal import blocks, closing_style, labelled, table_text, wrapped
@@ -14,7 +14,7 @@ _HEADERS = ["", "verdict", "error", "size", "accuracy", "change", "latency"]
 
 
 def repair_text(repair: Repair) -> Text:
-    head = [*words.model_lines(repair.model, repair.original), Line("target", repair.target)]
+    head = [*overview.model_lines(repair.model, repair.original), Line("target", repair.target)]
     if repair.max_error is not None:
         head.append(Line("limit", f"a relative error of {repair.max_error:g} (--max-error)"))
     if repair.max_drop is not None:
@@ -34,7 +34,7 @@ def repair_text(repair: Repair) -> Text:
     return blocks(
         [
             labelled(head),
-            table_text(words.without_empty_columns(_HEADERS, rows)),
+            table_text(tables.without_empty_columns(_HEADERS, rows)),
             labelled(lines),
             *(
                 Text(f"{language}\n", "bold") + Text("\n".join(f"  {s}" for s in some), "cyan")

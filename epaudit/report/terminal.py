@@ -16,11 +16,12 @@ from epaudit.records import (
     TargetResult,
     Verdict,
 )
-from epaudit.report import words
+from epaudit.report import details, overview, tables, words
 from epaudit.report.across import across
 from epaudit.report.facts import facts_of
 from epaudit.report.outcome import upgrade_table
-from epaudit.report.words import Line, Table, clipped, printable
+from epaudit.report.tables import Table
+from epaudit.report.words import Line, clipped, printable
 
 WIDTH = 100
 STYLES = {
@@ -89,7 +90,7 @@ def table_text(table: Table, left: int = 2, indent: int = 0) -> Text:
 
 def audit_text(audit: Audit, verbose: bool = False) -> Text:
     """What `compare`, `record` and `verify` show."""
-    head = words.model_lines(audit.model, audit.original)
+    head = overview.model_lines(audit.model, audit.original)
     if (title := words.title_of(audit)) != audit.model.name:
         head.insert(0, Line("audit", title))
     if audit.upgrade:
@@ -97,7 +98,7 @@ def audit_text(audit: Audit, verbose: bool = False) -> Text:
         head.append(Line("reference", audit.reference))
         head += [
             Line("changed", line)
-            for line in words.change_lines(audit) or ["nothing in the environment"]
+            for line in overview.change_lines(audit) or ["nothing in the environment"]
         ]
     else:
         head.append(Line("reference", audit.reference))
@@ -105,21 +106,23 @@ def audit_text(audit: Audit, verbose: bool = False) -> Text:
         if gpus := [gpu.name or "unnamed" for gpu in audit.fingerprint.gpus]:
             versions = [f"{name} {facts[name]}" for name in _HEADLINE_FACTS if name in facts]
             head.append(Line("GPU", ", ".join([*dict.fromkeys(gpus), *versions])))
-        head += words.application_lines(audit)
-        head += [Line("inputs", line) for line in words.input_lines(audit, 1000 if verbose else 5)]
-    details: dict[str, tuple[Text, list[str]]] = {}  # targets with the same to say share a block
+        head += overview.application_lines(audit)
+        head += [
+            Line("inputs", line) for line in overview.input_lines(audit, 1000 if verbose else 5)
+        ]
+    said: dict[str, tuple[Text, list[str]]] = {}  # targets with the same to say share a block
     for result in audit.results:
         if text := _details(result, verbose):
-            details.setdefault(text.plain, (text, []))[1].append(result.target)
+            said.setdefault(text.plain, (text, []))[1].append(result.target)
     return blocks(
         [
             labelled(head),
-            _lines([_target_table(audit), wrapped(words.legend(audit), style="dim")]),
+            _lines([_target_table(audit), wrapped(tables.legend(audit), style="dim")]),
             *(
                 _lines([wrapped(words.titled(audit, ", ".join(some)), style="bold"), text])
-                for text, some in details.values()
+                for text, some in said.values()
             ),
-            labelled([*words.audit_lines(audit), *words.next_lines(audit)]),
+            labelled([*overview.audit_lines(audit), *overview.next_lines(audit)]),
             wrapped(words.titled(audit, audit.conclusion), style=closing_style(audit.exit_code)),
         ]
     )
@@ -127,7 +130,7 @@ def audit_text(audit: Audit, verbose: bool = False) -> Text:
 
 def _target_table(audit: Audit) -> Text:
     """The costs give way, from the last one on, before a target's name is cut short."""
-    headers, rows = words.target_table(audit)
+    headers, rows = tables.target_table(audit)
     left = 2 + ("blame" in headers)
 
     def width() -> int:
@@ -161,15 +164,15 @@ def program_text(found: ProgramAudit, verbose: bool = False) -> Text:
 
 
 def _details(result: TargetResult, verbose: bool) -> Text:
-    lines, log = words.detail_lines(result), result.log.splitlines()
+    lines, log = details.detail_lines(result), result.log.splitlines()
     if not verbose:
         log = [line for line in log if not _repeats(line, result.reason)][-_LOG_LINES:]
     if verbose or result.verdict is Verdict.FAILED:
         lines += [Line("log", line) for line in log]
     block = [labelled(lines, indent=2)]
     if verbose and result.outputs:
-        block.append(table_text(words.output_table(result, len(result.outputs)), indent=2))
-    if verbose and (values := words.values_table(result)).rows:
+        block.append(table_text(tables.output_table(result, len(result.outputs)), indent=2))
+    if verbose and (values := tables.values_table(result)).rows:
         block.append(table_text(values, indent=2))
     return _lines(block)
 
@@ -219,4 +222,4 @@ def bisection_text(found: Bisection) -> Text:
         [(f"{step.version:9} {step.outcome}", step.reason or " ") for step in found.steps]
     )
     bundle = labelled([Line("bundle", found.bundle)] if found.bundle else [])
-    return blocks([steps, bundle, wrapped(words.range_text(found), style="bold")])
+    return blocks([steps, bundle, wrapped(overview.range_text(found), style="bold")])

@@ -6,7 +6,7 @@ from functools import partial
 from msgspec import Struct
 
 from epaudit.backends import Run, Runner, Target, Workload
-from epaudit.backends.engines import REPLACED, with_cache
+from epaudit.backends.cache_use import REPLACED, with_cache
 from epaudit.backends.profiles import profile_of
 from epaudit.base import ledger, progress, replace
 from epaudit.base.threads import Leave, staggered
@@ -29,7 +29,7 @@ _LIGHT_MODEL, _LIGHT_VALUES = 16 << 20, 4 << 20  # bytes
 
 
 class Audited(Struct, frozen=True):
-    """What an audit has found. `summary.py` makes its record."""
+    """What an audit has found. `summary/` makes its record."""
 
     case: Case
     checks: tuple[Check, ...]

@@ -15,7 +15,7 @@ from epaudit.base import replace
 from epaudit.base.privacy import redact
 from epaudit.model.examples import variance
 from epaudit.records import Gpu, Verdict
-from epaudit.report import words
+from epaudit.report import tables
 from epaudit.report.terminal import table_text
 
 NAMES = ["<script>alert(1)</script>", "a|b", "[/bold]", "\x1b[31m`\n# x"]
@@ -181,7 +181,7 @@ def test_redaction_leaves_the_models_own_names_and_the_fix_alone(monkeypatch):
 
 
 def test_columns_line_up_by_the_cells_that_characters_take():
-    table = words.Table(
+    table = tables.Table(
         ["output", "verdict", "error"], [["概率", "noise", "1"], ["y", "failed", ""]]
     )
     assert table_text(table, indent=1).plain.splitlines() == [

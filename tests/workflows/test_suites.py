@@ -14,7 +14,7 @@ from epaudit import EpauditError
 from epaudit.options import KnownFault
 from epaudit.records import Culprit, Fault, TargetResult, Verdict
 from epaudit.workflows.batch.suites import read_suite
-from epaudit.workflows.known import with_known
+from epaudit.workflows.summary.known import with_known
 
 TWO = """
 targets = ["cpu"]

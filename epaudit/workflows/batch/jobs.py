@@ -26,10 +26,10 @@ from epaudit.report.anonymous import anonymous_audit
 from epaudit.report.markdown import check_template
 from epaudit.workflows.audit import Audited
 from epaudit.workflows.delivery import delivered, redacted
-from epaudit.workflows.known import pinned
 from epaudit.workflows.subject import compared
-from epaudit.workflows.summary import summarised, with_conversion
-from epaudit.workflows.unchecked import not_checked
+from epaudit.workflows.summary.known import pinned
+from epaudit.workflows.summary.record import summarised, with_conversion
+from epaudit.workflows.summary.unchecked import not_checked
 from epaudit.workflows.upgrade.baseline import check_replaceable, read_document
 from epaudit.workflows.upgrade.record import has_run, save_baseline
 from epaudit.workflows.upgrade.verify import verify_baseline

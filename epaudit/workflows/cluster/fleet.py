@@ -23,7 +23,7 @@ from epaudit.report.anonymous import anonymous_audit
 from epaudit.workflows.batch.jobs import Job, model_path
 from epaudit.workflows.batch.running import Outcome
 from epaudit.workflows.cluster.packing import packed
-from epaudit.workflows.unchecked import not_checked
+from epaudit.workflows.summary.unchecked import not_checked
 from epaudit.workflows.upgrade.baseline import join_baselines
 from epaudit.workflows.upgrade.record import places_of
 

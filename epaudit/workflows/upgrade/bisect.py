@@ -20,11 +20,11 @@ from epaudit.judge.samples import sample_case
 from epaudit.model.load import load_model
 from epaudit.options import Options
 from epaudit.records import SCHEMA, Bisection, Step
-from epaudit.report.words import range_text
+from epaudit.report.overview import range_text
 from epaudit.workflows.audit import audit
 from epaudit.workflows.delivery import delivered, redacted
 from epaudit.workflows.subject import compared
-from epaudit.workflows.summary import summarised
+from epaudit.workflows.summary.record import summarised
 
 _USUAL_TARGETS = {
     "gpu": "cuda:fp32",

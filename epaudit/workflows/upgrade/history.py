@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from epaudit.base import replace
 from epaudit.records import Change, History, TargetResult, Verdict
-from epaudit.workflows.conclusion import about_accuracy, about_known, names_of
+from epaudit.workflows.summary.conclusion import about_accuracy, about_known, names_of
 
 REFERENCE = "reference"
 _SHARE_LOST = 0.5  # of the nodes that a provider took, past which it has fallen back

@@ -23,7 +23,6 @@ from epaudit.report.facts import audit_facts, differences
 from epaudit.report.outcome import coverage_text
 from epaudit.workflows import gate
 from epaudit.workflows.audit import Audited, audit
-from epaudit.workflows.results import result_of
 from epaudit.workflows.subject import (
     Subject,
     completed,
@@ -32,7 +31,8 @@ from epaudit.workflows.subject import (
     scripted,
     writer_of,
 )
-from epaudit.workflows.summary import summarised
+from epaudit.workflows.summary.record import summarised
+from epaudit.workflows.summary.results import result_of
 from epaudit.workflows.upgrade.baseline import Baseline, of_machine, read_baseline
 from epaudit.workflows.upgrade.history import REFERENCE, history_of, safety
 from epaudit.workflows.upgrade.locating import locate_model

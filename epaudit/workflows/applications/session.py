@@ -29,7 +29,7 @@ from epaudit.programs.runtimes import environment_of
 from epaudit.records import APPLICATION, Audit, Verdict
 from epaudit.workflows.audit import Audited, audit
 from epaudit.workflows.subject import Subject, completed, plan_subject, sampled
-from epaudit.workflows.summary import summarised
+from epaudit.workflows.summary.record import summarised
 
 
 class SessionAudit(NamedTuple):

@@ -24,8 +24,8 @@ from epaudit.programs.mixups.places import picture_of
 from epaudit.programs.pairs import Pair, Pairing
 from epaudit.records import Audit, InputDifference, Precision, Verdict
 from epaudit.workflows.audit import Audited
-from epaudit.workflows.meanings import with_answers
-from epaudit.workflows.results import result_of
+from epaudit.workflows.summary.meanings import with_answers
+from epaudit.workflows.summary.results import result_of
 
 KEPT = "kept"  # the label of the outputs that the other program got
 ALIKE = "give both programs the same work, and a --max-calls that keeps all of it"

@@ -27,13 +27,13 @@ from epaudit.model.randomness import random_nodes
 from epaudit.options import Options, source_parts
 from epaudit.records import SCHEMA, Audit, Coverage, Fingerprint, Runtime, TargetResult, Verdict
 from epaudit.workflows.audit import Audited, measured
-from epaudit.workflows.commands import from_here, repair_command
-from epaudit.workflows.conclusion import conclude
-from epaudit.workflows.known import unused, with_known
-from epaudit.workflows.meanings import distances, metrics_of, with_answers, with_samples
-from epaudit.workflows.names import Names
-from epaudit.workflows.prompts import with_generation, with_prompts
-from epaudit.workflows.results import result_of
+from epaudit.workflows.summary.commands import from_here, repair_command
+from epaudit.workflows.summary.conclusion import conclude
+from epaudit.workflows.summary.known import unused, with_known
+from epaudit.workflows.summary.meanings import distances, metrics_of, with_answers, with_samples
+from epaudit.workflows.summary.names import Names
+from epaudit.workflows.summary.prompts import with_generation, with_prompts
+from epaudit.workflows.summary.results import result_of
 
 _NOT_IF_QUICK = ("single nodes", "the reference itself", "hidden overflow", "randomness")
 Amend = Callable[[Check, TargetResult], TargetResult]

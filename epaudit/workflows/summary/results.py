@@ -14,8 +14,8 @@ from epaudit.judge.description import described
 from epaudit.model import graph
 from epaudit.options import Options
 from epaudit.records import Cause, Culpable, Fault, Remedy, SampleResult, TargetResult, Verdict
-from epaudit.workflows.commands import command_for
 from epaudit.workflows.external import EXTERNAL
+from epaudit.workflows.summary.commands import command_for
 
 
 def result_of(runner: Runner, case: Case, each: Check, options: Options) -> TargetResult:

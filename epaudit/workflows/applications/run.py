@@ -23,10 +23,10 @@ from epaudit.programs.native import native_library
 from epaudit.programs.pairs import Pairing
 from epaudit.programs.survivors import survivors
 from epaudit.records import Audit, ProgramAudit
-from epaudit.workflows.against import ALIKE, compared_with
+from epaudit.workflows.applications.against import ALIKE, compared_with
+from epaudit.workflows.applications.kept import copy_model, free_stem, keep_calls, prepare_folder
+from epaudit.workflows.applications.session import audit_session
 from epaudit.workflows.delivery import delivered, redacted
-from epaudit.workflows.kept import copy_model, free_stem, keep_calls, prepare_folder
-from epaudit.workflows.session import audit_session
 from epaudit.workflows.upgrade.baseline import SUFFIX
 from epaudit.workflows.upgrade.record import has_run, save_baseline
 

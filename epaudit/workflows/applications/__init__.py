@@ -1,0 +1,1 @@
+"""`epaudit run`: audits what a program has handed to its runtime. Start at `run.py`."""
