@@ -36,12 +36,8 @@ def bounded_case(
     if not any(part for each in bounds for profile in each for part in profile):
         return sample_case(runner, network, options, is_tied)
     (_, usual), *others = _points(bounds)
-    if options.inputs:  # what they leave out follows their sizes; pictures can take the usual ones
-        case = sample_case(runner, network, options, True)
-        if _outside(runner, case.workload.samples, targets):
-            with suppress(EpauditError):
-                return sample_case(runner, network, _at(network, options, (usual[0], {})), True)
-        return case
+    if options.inputs or options.prompt:
+        return _given_case(runner, network, targets, options, usual[0])
     case = sample_case(runner, network, _at(network, options, usual), True)
     if problem := _outside(runner, case.samples, targets):
         if not (options.shapes or options.dims):
@@ -54,6 +50,26 @@ def bounded_case(
     if not options.varies or options.shapes or options.dims:
         return case
     return case.plus(_answered(runner, case, targets, options, others))
+
+
+def _given_case(
+    runner: Runner,
+    network: Network,
+    targets: Sequence[Target],
+    options: Options,
+    usual: dict[str, tuple[int, ...]],
+) -> Case:
+    """Arrays have their own sizes. Rows can go in smaller batches, and then take the usual shapes,
+    as pictures can.
+    """
+    case = sample_case(runner, network, options, True)
+    rows = min((shape[0] for shape in usual.values() if shape), default=None)
+    smaller = [replace(options, batch=rows)] if case.dataset and not options.batch else []
+    for other in (*smaller, _at(network, options, (usual, {}))):
+        if _outside(runner, case.workload.samples, targets):
+            with suppress(EpauditError):
+                case = sample_case(runner, network, other, True)
+    return case
 
 
 def check_bounds(runner: Runner, case: Case, targets: Sequence[Target]) -> None:

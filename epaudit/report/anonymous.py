@@ -45,10 +45,10 @@ _PLAIN_CAUSES = {
 _CAUSE_WORDS = {
     "range": "a value leaves the range of fp16",
     "fusion": "a fusion of these nodes: it goes away when they are kept apart",
-    "converter": "the copy computes something else than its original",
+    "converter": "the copy computes something other than its original",
     "export": "the cached path differs from running the whole sequence again",
     "engine": "the engine is wrong, and a fresh build of the model is right",
-    "source": "the exported graph computes something else than the model it came from",
+    "source": "the exported graph computes something other than the model it came from",
     "quantisation": "quantisation loses this much",
     "rebound": "a CUDA graph goes on using buffers that were bound anew",
     "type": "a tensor has one type in the program, and another in the engine",

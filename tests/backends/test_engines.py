@@ -7,6 +7,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import classifiers
 import graphs
 import numpy as np
 import onnx
@@ -254,3 +255,20 @@ def test_no_report_replaces_it(env, engine, cli, tmp_path):
     model, before = graphs.saved(tmp_path, graphs.layers()), (file := engine()).read_bytes()
     done = cli("compare", model, "--engine", f"{file}@{env}", "--json", file)
     assert done.returncode == 2 and file.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "bounds", [[[1, 1], [2, 4], [4, 12]], [[1, 10], [2, 10], [4, 10]]], ids=["any length", "one"]
+)
+def test_labelled_texts_are_batched_within_its_profile(env, engine, tmp_path, bounds):
+    pytest.importorskip("tokenizers", reason="needs the text extra")
+    model = classifiers.of_text(tmp_path / "model")
+    rows = ["a film a film good,1", "bad film,0", "good,1"] * 5
+    (texts := tmp_path / "a.csv").write_text("\n".join(["text,label", *rows]))
+    names = ("input_ids", "attention_mask", "token_type_ids")
+    file = engine(onnx.load(model), dict.fromkeys(names, bounds))
+    audit = epaudit.compare(model, texts, labels="label", engine=f"{file}@{env}")
+    (result,) = audit.results
+    assert (result.verdict, result.accuracy.target, audit.samples) == ("identical", 1, 15)
+    assert not audit.warnings
+    assert epaudit.compare(model, prompt="good film", engine=f"{file}@{env}").exit_code == 0

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import zipfile
 
+import classifiers
 import graphs
 import numpy as np
 import pytest
@@ -249,3 +250,17 @@ def test_no_report_replaces_the_source(source, cli, tmp_path):
     before = (path := source(body=["return x / 2"])).read_bytes()
     done = cli("compare", graphs.saved(tmp_path, HALVED), "--against", path, "--json", path)
     assert done.returncode == 2 and path.read_bytes() == before
+
+
+@pytest.mark.parametrize(("sign", "code"), [(1, 0), (-1, 1)])
+def test_labelled_texts_reach_the_source_as_tokens(tmp_path, sign, code):
+    pytest.importorskip("tokenizers", reason="needs the text extra")
+    (texts := tmp_path / "a.csv").write_text("text,label\n" + "good film,1\na bad film,0\n" * 4)
+
+    def counted(input_ids, attention_mask, token_type_ids):
+        bad, good = ((input_ids == word).sum(1) for word in (5, 4))
+        return sign * np.stack([bad + 0.25, good], 1).astype(np.float32)
+
+    model = classifiers.of_text(tmp_path / "model")
+    audit = epaudit.compare(model, texts, labels="label", against=counted, targets="cpu")
+    assert (audit.exit_code, audit.samples, audit.results[0].accuracy.target) == (code, 8, 1)

@@ -37,7 +37,7 @@ class _Cause(NamedTuple):
 
 
 _UNKNOWN = _Cause(
-    "on the CPU too, the graph computes something else than the source",
+    "on the CPU too, the graph computes something other than the source",
     f"{_AGAIN} from this very source. If that does not help, the exporter has a fault",
 )
 
