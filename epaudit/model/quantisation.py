@@ -67,15 +67,13 @@ def exposed(model: ModelProto, dtypes: Mapping[str, str]) -> ModelProto:
     build, done = Builder(model, "exposed"), dict[str, str]()
     main = build.model.graph
     varying = graph.input_dependents(main, through_shapes=False)
-    makers = {name: graph.label(node) for node in main.node for name in node.output}
+    makers = {name: node for node in main.node for name in node.output}
     for node in main.node:
-        for position, name in enumerate(
-            node.input[:-2] if node.op_type != "QuantizeLinear" else ()
-        ):
-            if saturates([node]) and name in varying and dtypes.get(name) in ("int8", "uint8"):
+        for position, name in enumerate(node.input):
+            is_code = name in varying and dtypes.get(name) in ("int8", "uint8")
+            if is_code and (grid := _grid(node, position, maker := makers.get(name))):
                 if name not in done:
-                    grid = node.input[position + 1 : position + 3]
-                    build.owner = makers.get(name, "")
+                    build.owner = graph.label(maker) if maker else ""
                     real = build.op("DequantizeLinear", name, *grid, output=name + _REAL)
                     build.owner = graph.label(node)
                     done[name] = build.op("QuantizeLinear", real, *grid)
@@ -83,6 +81,14 @@ def exposed(model: ModelProto, dtypes: Mapping[str, str]) -> ModelProto:
         build.nodes.append(node)
     graph.set_nodes(main, build.nodes)
     return build.model if done else model
+
+
+def _grid(node: NodeProto, position: int, maker: NodeProto | None) -> list[str]:
+    """The scale and zero point of a node's input, where they were fixed beforehand."""
+    if saturates([node]) and node.op_type != "QuantizeLinear" and node.input[position + 2 :]:
+        return node.input[position + 1 : position + 3]
+    is_plain = maker and maker.op_type == "QuantizeLinear" and not graph.attribute(maker, "axis")
+    return maker.input[1:] if maker and is_plain and "Integer" in node.op_type else []
 
 
 def unexposed(model: ModelProto) -> ModelProto:

@@ -232,3 +232,21 @@ def test_a_kernel_that_saturates_in_a_few_values_is_blamed_where_it_runs(tmp_pat
     assert (fault.blame, fault.cause.kind) == ("provider", "kernel")
     precise = epaudit.compare(copy, {"x": x}, session={"session.x64quantprecision": 1}, **asked)
     assert not precise.results[0].verdict.fault
+
+
+@pytest.mark.parametrize("step", [0.3, 0.004], ids=["coarse", "cut off"])
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "unstable"), (1.1, "diverged")])
+def test_a_fixed_grid_before_an_integer_product_is_rounding(tmp_path, step, factor, verdict):
+    w = graphs.normal(64, 32)
+    unit = abs(w).max() / 127
+    head = "(float[16, 64] x) => (float[16, 32] y) { r = Tanh(x) "
+    original = graphs.saved(tmp_path, graphs.model(head + "y = MatMul(r, w) }", w=w))
+    copy = graphs.model(
+        head + "q = QuantizeLinear(r, s, z) i = MatMulInteger(q, w, z, z) c = Cast<to=1>(i) "
+        "y = Mul(c, both) }",
+        w=(np.round(w / unit) + 128).astype(np.uint8),
+        s=np.float32(step),
+        z=np.uint8(128),
+        both=np.float32(step * unit * factor),
+    )
+    assert against(copy, original).results[0].verdict == verdict
