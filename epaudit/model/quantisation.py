@@ -86,9 +86,9 @@ def exposed(model: ModelProto, dtypes: Mapping[str, str]) -> ModelProto:
 def _grid(node: NodeProto, position: int, maker: NodeProto | None) -> list[str]:
     """The scale and zero point of a node's input, where they were fixed beforehand."""
     if saturates([node]) and node.op_type != "QuantizeLinear" and node.input[position + 2 :]:
-        return node.input[position + 1 : position + 3]
+        return list(node.input[position + 1 : position + 3])
     is_plain = maker and maker.op_type == "QuantizeLinear" and not graph.attribute(maker, "axis")
-    return maker.input[1:] if maker and is_plain and "Integer" in node.op_type else []
+    return list(maker.input[1:]) if maker and is_plain and "Integer" in node.op_type else []
 
 
 def unexposed(model: ModelProto) -> ModelProto:
