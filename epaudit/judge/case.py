@@ -112,7 +112,8 @@ class Case(Struct, frozen=True):
         if worst.verdict.clean:
             return worst.reason
         where = where or self._place_of(worst)
-        return f"{worst.name}: {worst.reason}{f' ({where})' if where else ''}"
+        name = "output " * worst.name.isdigit() + worst.name
+        return f"{name}: {worst.reason}{f' ({where})' if where else ''}"
 
     def _place_of(self, worst: OutputResult) -> str:
         """In a batch, it is the user's sample that has the worst value."""

@@ -134,18 +134,20 @@ def node_chart(result: TargetResult) -> Trace | None:
     if not (errors := [error for node in nodes for error in (node.own, node.accumulated) if error]):
         return None
     axes = _Axes(errors, len(nodes))
+    is_traced = any(node.accumulated is not None for node in nodes)
     dots = [
         axes.dot(
             number,
             node.own,
-            f"{node.name} ({node.op}): its own error is {words.figure(node.own)}, and "
-            f"{words.figure(node.accumulated)} has built up",
+            f"{node.name} ({node.op}): its own error is {words.figure(node.own)}"
+            + f", and {words.figure(node.accumulated)} has built up" * is_traced,
             "diverged" if node.wrong else "plain",
         )
         for number, node in enumerate(nodes)
         if node.own != 0
     ]
-    return axes.trace(dots, [axes.line((n.accumulated for n in nodes), "built up", "built")])
+    line = axes.line((node.accumulated for node in nodes), "built up", "built")
+    return axes.trace(dots, [line] * is_traced)
 
 
 def step_chart(result: TargetResult) -> Trace | None:

@@ -172,7 +172,8 @@ def _fault_lines(fault: Fault) -> Iterator[Line]:
     if fault.blame:
         yield Line("blame", _BLAMED.get(fault.blame, f"the {fault.blame}"))
     if where := fault.source:
-        yield Line("source", f"{where.module}, at {where.file}:{where.line}")
+        module = "module " * where.module[:1].isdigit() + where.module
+        yield Line("source", f"{module}, at {where.file}:{where.line}")
     if cause := fault.cause:
         tried = some_of([experiment.change for experiment in cause.experiments], 8)
         yield Line(

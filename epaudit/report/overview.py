@@ -8,6 +8,7 @@ from epaudit.records import (
     Bisection,
     ModelInfo,
     TargetResult,
+    Verdict,
 )
 from epaudit.report.words import Line, figure, file_size, spelt_out
 
@@ -97,7 +98,8 @@ def audit_lines(audit: Audit) -> list[Line]:
         ", ".join(settings(r)) for r in audit.results if r.provider and r.target != "reference"
     )
     lines += [Line("settings", text) for text in chosen if text]
-    if coverage := audit.coverage:
+    has_run = any(result.verdict is not Verdict.SKIPPED for result in audit.results)
+    if (coverage := audit.coverage) and has_run:
         varied = some_of(list(map(spelt_out, coverage.variations)), _COVERED)
         lines.append(Line("tried", samples_text(audit) + f", and also {varied}" * bool(varied)))
         missed = some_of(list(map(spelt_out, coverage.not_checked)), _COVERED)

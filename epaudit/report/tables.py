@@ -34,12 +34,12 @@ def legend(audit: Audit) -> str:
     table = target_table(audit)
     columns = dict(zip(table.headers, zip(*table.rows, strict=True), strict=True))
     words = {
-        "error": "error: the size of the difference, relative to the output",
-        "excess": "excess: that over what rounding alone causes; up to 8 is noise",
+        "error": "Error is the size of the difference, relative to the output.",
+        "excess": "Excess is that over what rounding alone causes; up to 8 is noise.",
     }
     parts = [words[name] for name in words if set(columns.get(name, ())) - {"", "-", "0"}]
     is_rough = any(cell.startswith("~") for cell in columns.get("latency", ()))
-    return ". ".join(parts + ["~: timed beside other work; --latency times it alone"] * is_rough)
+    return " ".join(parts + ["~ was timed beside other work; --latency times it alone."] * is_rough)
 
 
 def most_excessive(result: TargetResult) -> OutputResult | None:

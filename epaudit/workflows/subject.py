@@ -60,7 +60,8 @@ def compared(runner: Runner, model: Model, options: Options) -> Audited:
         return audit(runner, sampled(runner, subject, options), subject.targets, options)
     if isinstance(model, Export):
         whole = whole_sequence(subject.model, Wiring(model))
-        source = source_case(runner, whole, exported_from, (), options)
+        plain = replace(options, inputs=(), prompt=(), tokens=None)  # those are the loop's
+        source = source_case(runner, whole, exported_from, (), plain)
         case = sampled(runner, subject, options)
     else:
         source = source_case(runner, subject.model, exported_from, subject.targets, options)
@@ -100,7 +101,7 @@ def plan_subject(runner: Runner, model: Model, original: Model | None, options: 
             f"the graph was exported in training mode ({listed(map(graph.label, training))}); call "
             "eval() on the model, and export it again"
         )
-    warnings += frozen_switch(model) if isinstance(model, Export) else []
+    warnings += frozen_switch(model) if isinstance(model, Export) and not options.source else []
     for target in waves(targets)[0][: runner.abreast(right)]:
         runner.build_ahead(target)
     if not options.quick:

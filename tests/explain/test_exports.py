@@ -7,6 +7,7 @@ import sys
 import zipfile
 
 import classifiers
+import exports
 import graphs
 import numpy as np
 import pytest
@@ -58,6 +59,7 @@ def test_a_branch_that_only_large_values_take_is_found_with_its_line(source, tmp
     (result,) = json.loads(audit.to_json())["results"]
     assert (audit.exit_code, result["blame"], result["source"]["line"]) == (1, "export", 4)
     (fault,) = audit.results[0].faults
+    assert audit.results[0].worst.relative_error == pytest.approx(1)  # not the clean sample's
     assert fault.trigger == "values 10 times larger" and "--against" in fault.command
     zipfile.ZipFile(tmp_path / "a.zip").extractall(out := tmp_path / "out")
     assert subprocess.run([sys.executable, out / "reproduce.py"]).returncode == 1
@@ -264,3 +266,16 @@ def test_labelled_texts_reach_the_source_as_tokens(tmp_path, sign, code):
     model = classifiers.of_text(tmp_path / "model")
     audit = epaudit.compare(model, texts, labels="label", against=counted, targets="cpu")
     assert (audit.exit_code, audit.samples, audit.results[0].accuracy.target) == (code, 8, 1)
+
+
+def test_a_generating_model_shows_its_distance_from_the_source(tmp_path):
+    pytest.importorskip("tokenizers", reason="needs the text extra")
+    folder = exports.saved(tmp_path / "lm", model=exports.decoder())
+
+    def flat(input_ids):
+        return np.ones((*input_ids.shape, len(exports.WORDS)), np.float32)
+
+    audit = epaudit.compare(folder, against=flat, targets="cpu", tokens=2, prompt="w1 w2")
+    (result,) = audit.results
+    assert result.blame == "export" and result.worst.relative_error > 0.5
+    assert result.answers[0].summary.startswith("against the graph on the CPU, ")

@@ -127,3 +127,19 @@ def test_raw_bytes_get_a_shape_that_can_be_read(tmp_path):
 def test_junit_counts_skipped_cases_only_where_its_schemas_allow():
     root = ElementTree.fromstring(epaudit.render(epaudit.compare(PRODUCT, targets="cpu"), "junit"))
     assert "skipped" not in root.attrib and root[0].get("skipped") == "0"
+
+
+def test_an_error_that_was_not_followed_along_the_graph_is_not_drawn():
+    page = epaudit.render(epaudit.compare(graphs.layers(), targets="cpu:fp16"), "html")
+    assert "its own error is" in page and "built up" not in page
+
+
+def test_nothing_counts_as_tried_where_no_target_ran(layers, standin):
+    audit = epaudit.compare(layers, targets="cuda:fp32", env=standin(fault="takes nothing"))
+    assert audit.exit_code == 3 and "tried" not in epaudit.render(audit)
+
+
+def test_an_output_that_is_named_by_a_number_is_called_an_output():
+    model = graphs.model('(float[4] x) => (float[4] "16") { "16" = Neg(x) }')
+    audit = epaudit.compare(model, {"x": normal(4)}, outputs={"16": normal(4)}, targets="cpu")
+    assert audit.results[-1].reason.startswith("output 16: error")

@@ -32,19 +32,20 @@ def with_generation(
         if steps := result.samples[number * script.steps :][: script.steps]:
             worst = max(steps, key=lambda each: (each.verdict.severity, each.relative_error or 0))
             samples.append(replace(worst, label=chain.label))
+    against = "against the graph on the CPU, " * any(each.kind == "source" for each in found)
     return replace(
         result,
         generation=generation,
-        answers=(_answer(script.wiring.logits, generation),) if generation else (),
+        answers=(_answer(script.wiring.logits, generation, against),) if generation else (),
         faults=faults,
         cause=faults[0].cause if faults else result.cause and replace(result.cause, onset=None),
         samples=tuple(samples),
     )
 
 
-def _answer(logits: str, generation: Generation) -> Answer:
+def _answer(logits: str, generation: Generation, against: str) -> Answer:
     same, kl = round(generation.agreement * generation.compared), generation.kl
-    summary = f"{same:,} of {generation.compared:,} tokens agree"
+    summary = f"{against}{same:,} of {generation.compared:,} tokens agree"
     if kl is not None:
         summary += f"; KL divergence {kl:.1e}, at most {generation.largest_kl:.1e}" * bool(kl)
     return Answer(

@@ -19,13 +19,15 @@ from epaudit.workflows.summary.commands import command_for
 
 
 def result_of(runner: Runner, case: Case, each: Check, options: Options) -> TargetResult:
-    """Its outputs are those of the case's own workload."""
+    """Its outputs are those of the case's own workload, unless only the source shows a fault."""
     seen, run, verdict = each.judgement, each.judgement.run, each.verdict
     target, failure, found = run.target, run.failure, each.faults(case)
     faults = tuple(_fault(runner, case, each, finding, options) for finding in found)
     # What makes it a fault, where its own workload is clean.
     hidden = found[0] if verdict.fault and not seen.verdict.fault else None
     outputs = () if verdict is Verdict.SKIPPED else described(case.answers, seen, options.pictures)
+    if hidden and hidden.kind == "source" and not hidden.judgement.failure:
+        outputs = described(hidden.case.answers, hidden.judgement, options.pictures)
     is_slow = failure and failure.symptom == "hang"
     stopped = (note for finding in found for note in finding.notes)
     return TargetResult(
@@ -157,8 +159,8 @@ def _hidden_reason(case: Case, found: Finding, outputs: Judgement) -> str:
     if found.kind == "export":
         return f"against the whole sequence, {words}"
     if found.kind == "source":
-        words = found.case.reason(found.first)
-        return f"the graph {words}" if found.first.failure else f"against the source, {words}"
+        words = found.case.reason(found.judgement)
+        return f"the graph {words}" if found.judgement.failure else f"against the source, {words}"
     if found.kind == "shared":
         return f"it agrees with the reference, and both are wrong. {words}"
     if found.source == "converter" and found.cut and found.cut.judgement is found.first:
