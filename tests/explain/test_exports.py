@@ -272,7 +272,7 @@ def test_a_generating_model_shows_its_distance_from_the_source(tmp_path):
     pytest.importorskip("tokenizers", reason="needs the text extra")
     folder = exports.saved(tmp_path / "lm", model=exports.decoder())
 
-    def flat(input_ids):
+    def flat(input_ids, attention_mask, position_ids):
         return np.ones((*input_ids.shape, len(exports.WORDS)), np.float32)
 
     audit = epaudit.compare(folder, against=flat, targets="cpu", tokens=2, prompt="w1 w2")
