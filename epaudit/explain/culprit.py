@@ -132,7 +132,8 @@ class _Search:
         names = [name for name in names if name not in self._too_large]
         for taps in borders(cutter, names, max(_FUSED, -(-len(names) // _PIECES))):
             pieces = Pieces.tapped(self.cuts, self.target, taps, set(cutter.needs(nodes)))
-            own = [each for each in pieces.pairing.segments if each.value in set(taps)]
+            tapped = set(taps)
+            own = [each for each in pieces.pairing.segments if each.value in tapped]
             results = pieces.judged(own, lambda _: self.target.rounding, draws=False)
             pieces.file.unlink()
             if wrong := [each for each, result in results.items() if result.verdict.fault]:

@@ -82,11 +82,12 @@ class _Specification:
         self.cutter = cutter = Cutter(self.flat.graph)
         opset, weights = graph.opset(cutter.model), cutter.model.graph.initializer
         large = {t.name for t in weights if math.prod(t.dims) > _LARGEST_WEIGHT}
+        unknown = cutter.variable - known
         usable = [
             node
             for node in cutter.nodes
             if is_specified(node, opset)
-            and node.output[0] in cutter.variable - known
+            and node.output[0] in unknown
             and runner.dtypes(self.flat).get(node.output[0]) in ("float32", "float64")
             and large.isdisjoint(node.input)
         ]

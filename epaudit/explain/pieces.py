@@ -126,7 +126,7 @@ def borders(cutter: Cutter, names: Sequence[str], length: int) -> Iterator[list[
             name
             for name in names
             if name in cutter.outputs
-            or cutter.users[name].isdisjoint(piece)
+            or piece.keys().isdisjoint(cutter.users[name])
             or any(piece.get(user, -1) > piece[cutter.made_by[name]] for user in cutter.users[name])
         ]
 

@@ -53,12 +53,8 @@ def _codes(model: ModelProto) -> dict[str, TensorProto]:
     return {
         tensor.name: tensor
         for tensor in graph.all_tensors(model)
-        if tensor.name in decoded - points
-        or (
-            _CODES.match(type_name(tensor.data_type))
-            and tensor.dims[1:]
-            and tensor.name not in points
-        )
+        if tensor.name not in points
+        if tensor.name in decoded or (_CODES.match(type_name(tensor.data_type)) and tensor.dims[1:])
     }
 
 
