@@ -185,6 +185,7 @@ class _Survey:
                 continue
             batch = [each for each in pieces.pairing.segments if each.value in own]
             wanted = [each for each in batch if not fused or each.nodes[1:]]
+            pieces.spares_undefined = True
             results = pieces.judged(wanted, lambda _: self.rounding)
             wrong = {p for p in wanted if self._is_wrong(cuts, pieces, p, results.get(p))}
             if self.is_first and (self.is_unstable or not fused):

@@ -40,6 +40,9 @@ class Pieces:
     def __init__(self, runner: Runner, original: Network, pairing: Pairing, values: Call) -> None:
         self.runner, self.original, self.pairing, self.values = runner, original, pairing, values
         self.limits = NO_LIMITS
+        # Whether any value will do where the reference gives NaN, as for a Softmax of a row that
+        # is all masked. If the graph uses that value, its outputs show it.
+        self.spares_undefined = False
 
     @classmethod
     def tapped(
@@ -74,8 +77,13 @@ class Pieces:
     def got(self, piece: Segment, like: Value) -> Value:
         """What the tested side made of it, in the type of the reference's floats."""
         value = read_value(self.file, piece.value)
-        is_float = isinstance(like, np.ndarray) and is_continuous(like)
-        return value.astype(like.dtype) if is_float and isinstance(value, np.ndarray) else value  # type: ignore[union-attr]
+        if not (isinstance(like, np.ndarray) and isinstance(value, np.ndarray)):
+            return value
+        if is_continuous(like):
+            value = value.astype(like.dtype)
+            if self.spares_undefined and value.shape == like.shape:
+                return np.where(np.isnan(like), like, value)
+        return value
 
     def judged(
         self, pieces: Sequence[Segment], rounding: Callable[[Segment], Rounding], draws: bool = True

@@ -164,3 +164,22 @@ class TestUnstable:
     def test_a_wrong_node_under_it_is_a_fault(self, standin):
         result = self.result(standin(fault="is wrong", op="Softsign", factor=1.05))
         assert (result.verdict, result.culprit.nodes) == ("diverged", ("y",))
+
+
+@pytest.mark.parametrize(
+    ("factor", "last", "code"),
+    [(1, "Where(kept, little, zero)", 0), (1.01, "Where(kept, little, zero)", 1), (1, "Neg(p)", 1)],
+    ids=["discarded", "wrong elsewhere", "used"],
+)
+def test_a_value_that_is_undefined_only_counts_where_it_is_used(standin, factor, last, code):
+    model = graphs.model(
+        f"""(float[4, 8] x) => (float[4, 8] y) {{ m = Where(kept, x, hidden) p = Softmax(m)
+            little = Mul(p, tiny) last = {last} y = Add(x, last) }}""",
+        kept=np.arange(4).reshape(4, 1) > 0,
+        hidden=np.float32(-np.inf),
+        zero=np.float32(0),
+        tiny=np.float32(1e-3),
+    )
+    env = standin(fault="is wrong", op="Softmax", factor=factor, fills_nan=True)
+    audit = epaudit.compare(model, {"x": normal(4, 8)}, targets="cuda:fp32", env=env, deep=True)
+    assert audit.exit_code == code

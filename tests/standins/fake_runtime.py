@@ -78,6 +78,13 @@ def planted(path, factor):
                     op_type="Mul", input=[node.output[0], f"as {name}"], output=[name]
                 )
                 graph.initializer.append(by)
+                if CONFIG.get("fills_nan"):  # with the factor
+                    wrong.output[0], is_nan = f"times {name}", f"nan {name}"
+                    inputs = [is_nan, f"as {name}", wrong.output[0]]
+                    filled = NodeProto(op_type="Where", input=inputs, output=[name])
+                    found = NodeProto(op_type="IsNaN", input=wrong.output, output=[is_nan])
+                    graph.node.insert(position + 1, filled)
+                    graph.node.insert(position + 1, found)
                 graph.node.insert(position + 1, wrong)
                 graph.node.insert(position + 1, cast)
 
