@@ -287,6 +287,11 @@ class Options:
     # fmt: on
 
     @property
+    def has_inputs(self) -> bool:
+        """Whether the user has given any, as files, arrays or prompts."""
+        return bool(self.inputs or self.prompt)
+
+    @property
     def generates(self) -> bool:
         """Whether the user has said that the model is run as a loop, if it can be."""
         return bool(self.prompt or self.tokens)

@@ -36,7 +36,7 @@ def bounded_case(
     if not any(part for each in bounds for profile in each for part in profile):
         return sample_case(runner, network, options, is_tied)
     (_, usual), *others = _points(bounds)
-    if options.inputs or options.prompt:
+    if options.has_inputs:
         return _given_case(runner, network, targets, options, usual[0])
     case = sample_case(runner, network, _at(network, options, usual), True)
     if problem := _outside(runner, case.samples, targets):

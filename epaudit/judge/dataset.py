@@ -65,8 +65,7 @@ def dataset_of(
 ) -> Dataset | None:
     """None where each call is one sample, and nothing is classified."""
     is_asked, are_tables = options.labels is not None, all(origin.rows for origin in origins)
-    is_given = bool(options.inputs or options.prompt)
-    classifier = _classifier(answers, configs, is_asked) if is_given else None
+    classifier = _classifier(answers, configs, is_asked) if options.has_inputs else None
     counts = _counts(answers, classifier) if classifier else []
     if not (classifier and _are_samples(counts, answers, origins, is_asked)):
         if is_asked:
@@ -115,7 +114,7 @@ def _are_samples(
 
 def check_labels(options: Options) -> None:
     """What can be refused before any work."""
-    if options.labels is not None and not (options.inputs or options.prompt):
+    if options.labels is not None and not options.has_inputs:
         raise EpauditError("--labels needs the samples that they belong to; give those as --inputs")
     if options.labels is not None and any(sizes[1:] for sizes in options.dims.values()):
         raise EpauditError("a sweep would count each label several times; give --dim one size")

@@ -4,15 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from epaudit.base import some_of
-from epaudit.records import (
-    Audit,
-    Culprit,
-    Fault,
-    Remedy,
-    TargetResult,
-    Verdict,
-    badness,
-)
+from epaudit.records import Audit, Culprit, Fault, Remedy, TargetResult, Verdict, badness
 from epaudit.report.accuracy import accuracy_text, changed_text, sample_text
 from epaudit.report.words import LISTED, Line, figure, milliseconds, share_text, spelt_out, titled
 

@@ -3,13 +3,7 @@
 from itertools import zip_longest
 
 from epaudit.base import counted, shape_text, some_of
-from epaudit.records import (
-    Audit,
-    Bisection,
-    ModelInfo,
-    TargetResult,
-    Verdict,
-)
+from epaudit.records import Audit, Bisection, ModelInfo, TargetResult, Verdict
 from epaudit.report.words import Line, figure, file_size, spelt_out
 
 _COVERED = 12

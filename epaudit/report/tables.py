@@ -2,13 +2,7 @@
 
 from typing import NamedTuple
 
-from epaudit.records import (
-    Audit,
-    OutputResult,
-    TargetResult,
-    Verdict,
-    badness,
-)
+from epaudit.records import Audit, OutputResult, TargetResult, Verdict, badness
 from epaudit.report.accuracy import percent
 from epaudit.report.words import LISTED, figure, megabytes, milliseconds, share_text, titled
 

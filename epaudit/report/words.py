@@ -3,9 +3,7 @@
 import re
 from typing import NamedTuple
 
-from epaudit.records import (
-    Audit,
-)
+from epaudit.records import Audit
 
 LISTED = 10  # of the samples whose answer changed; a table has the rest
 # Records and --variation keep the short names.

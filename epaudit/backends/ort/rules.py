@@ -96,7 +96,7 @@ def _inherited(facts: Facts) -> Fields:
 
 
 def _newer(facts: Facts) -> Fields:
-    if facts.runtime.package.startswith("tensorrt"):  # an audit of engines alone
+    if facts.runtime.is_tensorrt:  # an audit of engines alone
         return None
     return {} if releases.release_of(facts.runtime.version) > releases.NEWEST_KNOWN else None
 

@@ -28,6 +28,7 @@ from epaudit.records import SourceLine
 
 _READS_A_SIZE = re.compile(r"\b(int|float|len|range)\(|\.item\(\)"), re.compile(r"\.(shape|size)\b")
 _AGAIN = "export again"
+_UNBRANCH = f"write the branch with torch.where or torch.cond, and {_AGAIN}"
 
 
 class _Cause(NamedTuple):
@@ -101,13 +102,13 @@ def _frozen(found: Finding, module: Module, right: Module | None) -> _Cause:
     """`right` is the module on an input on which the two agree."""
     is_size = "=" in found.nearby or found.judgement.symptom in ("error", "shape")
     fork, leaves = right and _fork(module.lines, right.lines), module.leaves
-    is_loop = fork and re.match(r"\s*(for|while)\b", linecache.getline(*fork))
+    is_loop = fork and re.match(r"\s*(for|while)\b", _text(fork))
     if fork and not is_loop:
         on = "a size" if is_size else "the data"
         return _Cause(
             f"tracing froze a branch on {on}: the source goes another way here than on an input "
             "that is right",
-            f"write the branch with torch.where or torch.cond, and {_AGAIN}",
+            _UNBRANCH,
             fork,
         )
     if is_size:
@@ -120,9 +121,8 @@ def _frozen(found: Finding, module: Module, right: Module | None) -> _Cause:
             fork or next(reading, None),
         )
     if leaves and leaves[0] == "__bool__":
-        advice = f"write the branch with torch.where or torch.cond, and {_AGAIN}"
         return _Cause(
-            "the source branches on its data here, which tracing freezes", advice, leaves[1:]
+            "the source branches on its data here, which tracing freezes", _UNBRANCH, leaves[1:]
         )
     if leaves:
         summary = f"the source takes a value out of a tensor here, with {leaves[0].strip('_')}()"

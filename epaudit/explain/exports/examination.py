@@ -71,10 +71,8 @@ def _with_answers(case: Case, source: Case) -> Case:
     calls = case.answers.workload.calls
     if case.script or not theirs.keys() >= set(calls):
         return case
-    run = replace(
-        case.answers, target=case.model.reference, outputs=tuple(theirs[c] for c in calls)
-    )
-    return replace(case, answers=replace(run, target=replace(run.target, model=None)))
+    target, outputs = replace(case.model.reference, model=None), tuple(theirs[c] for c in calls)
+    return replace(case, answers=replace(case.answers, target=target, outputs=outputs))
 
 
 def _against_the_source(
@@ -102,7 +100,6 @@ class _Export:
         ran = zip(exported.answers.workload.calls, exported.answers.outputs, strict=True)
         self.known = dict(ran) if is_same and exported is not source else {}
         self.accepted = exported.varier if is_same else None  # sizes at which the graph runs
-        self.clean: list[Answered] = []
         self.usual = self.judged(source.on(source.samples))
 
     def judged(self, case: Case) -> Judgement:

@@ -15,9 +15,11 @@ from epaudit.records import Verdict
 
 def without_padding(runner: Runner, case: Case, seen: Judgement) -> Judgement:
     """A position that may attend to nothing has no right value, and each kernel gives another."""
+    if seen.verdict is not Verdict.DIVERGED:
+        return seen
     model, run, right = case.model.graph, seen.run, case.answers.by_sample
     masks = [name for name, role in roles(model, input_slots(model)).items() if role.kind == "mask"]
-    if seen.verdict is not Verdict.DIVERGED or not masks:
+    if not masks:
         return seen
 
     def answer(call: Call) -> Path:

@@ -71,9 +71,8 @@ def packed(job: Job, path: Path | None) -> tuple[Parcel, Model, Model | None]:
     else:
         assert path
         model = open_model(fetched(path, options.generates), options.generates)
-    is_fed = bool(options.inputs or options.prompt)
     if original := open_original(model, against):
-        keywords["against"] = parcel.add_model(original, is_fed)
+        keywords["against"] = parcel.add_model(original, options.has_inputs)
     for key in {"inputs", "outputs"} & keywords.keys():
         keywords[key] = list(map(parcel.add_source, getattr(options, key)))
     if options.custom_ops:
@@ -105,7 +104,7 @@ def packed(job: Job, path: Path | None) -> tuple[Parcel, Model, Model | None]:
     baseline = RECORDED if job.command == "record" else None
     if job.baseline and job.command != "record" and job.baseline.is_file():
         baseline = parcel.add(job.baseline)
-    sent = parcel.add_model(model, is_fed)
+    sent = parcel.add_model(model, options.has_inputs)
     parcel.job = replace(job, model=sent, baseline=baseline, keywords=keywords)
     return parcel, model, original
 

@@ -7,6 +7,14 @@ from epaudit.records import TargetResult, Verdict
 from epaudit.report.accuracy import changed_text, decision_text
 
 _NO_FAULTS = Verdict.IDENTICAL, Verdict.NOISE, Verdict.UNSTABLE
+_BY_CAUSE = {  # what a target with a fault of that kind did
+    "converter": "differed from the original, and it is the copy that is wrong",
+    "export": "ran an export that is wrong on any provider",
+    "source": "differed from the model that was exported, and it is the export that is wrong",
+    "engine": "gave wrong results, though a fresh build of the model is right",
+    "reference": "differed from the reference, and it is the reference that is wrong",
+    "shared": "agreed with the reference, and both are wrong",
+}
 
 
 def names_of(results: Sequence[TargetResult]) -> str:
@@ -126,7 +134,7 @@ def _faults(faults: list[TargetResult], clean: list[TargetResult]) -> list[str]:
     def is_clean(result: TargetResult) -> bool:
         return all(output.verdict.clean for output in result.outputs)
 
-    kinds_of_cause = [result.cause and result.cause.kind for result in faults]
+    kinds_of_cause = [result.cause.kind if result.cause else "" for result in faults]
     if kinds_of_cause == ["outside"] and clean:
         agree = "the providers agree" if clean[1:] else f"{clean[0].target} matches the reference"
         return [
@@ -135,24 +143,14 @@ def _faults(faults: list[TargetResult], clean: list[TargetResult]) -> list[str]:
             "export."
         ]
     kinds: dict[str, list[TargetResult]] = {}
-    for result in faults:
+    for result, cause in zip(faults, kinds_of_cause, strict=True):
         if result.verdict is Verdict.FAILED and result.blame == "export":
             words = "failed where the model that was exported runs, so the export is wrong"
         elif result.verdict is Verdict.FAILED:
             words = "failed on a case that the reference runs"
-        elif result.cause and result.cause.kind == "converter":
-            words = "differed from the original, and it is the copy that is wrong"
-        elif result.cause and result.cause.kind == "export":
-            words = "ran an export that is wrong on any provider"
-        elif result.cause and result.cause.kind == "source":
-            words = "differed from the model that was exported, and it is the export that is wrong"
-        elif result.cause and result.cause.kind == "engine":
-            words = "gave wrong results, though a fresh build of the model is right"
-        elif result.cause and result.cause.kind == "reference":
-            words = "differed from the reference, and it is the reference that is wrong"
-        elif result.cause and result.cause.kind == "shared":
-            words = "agreed with the reference, and both are wrong"
-        elif result.cause and result.cause.kind == "range" and is_clean(result):
+        elif cause in _BY_CAUSE:
+            words = _BY_CAUSE[cause]
+        elif cause == "range" and is_clean(result):
             words = "hid an overflow that real fp16 has"
         elif any(node.wrong for node in result.node_errors) and is_clean(result):
             words = "computed a node wrongly, which rounding hides in the outputs"

@@ -25,9 +25,10 @@ def result_of(runner: Runner, case: Case, each: Check, options: Options) -> Targ
     faults = tuple(_fault(runner, case, each, finding, options) for finding in found)
     # What makes it a fault, where its own workload is clean.
     hidden = found[0] if verdict.fault and not seen.verdict.fault else None
-    outputs = () if verdict is Verdict.SKIPPED else described(case.answers, seen, options.pictures)
+    answers, shown = case.answers, seen
     if hidden and hidden.kind == "source" and not hidden.judgement.failure:
-        outputs = described(hidden.case.answers, hidden.judgement, options.pictures)
+        answers, shown = hidden.case.answers, hidden.judgement
+    outputs = () if verdict is Verdict.SKIPPED else described(answers, shown, options.pictures)
     is_slow = failure and failure.symptom == "hang"
     stopped = (note for finding in found for note in finding.notes)
     return TargetResult(
