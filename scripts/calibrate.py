@@ -91,6 +91,7 @@ def main() -> None:
     parser.add_argument("--deep-budget", type=float, default=3600)
     parser.add_argument("--env")
     parser.add_argument("--models", type=Path, default=Path("models"))
+    parser.add_argument("--cases", type=Path, help="an older onnx's folder of node tests")
     parser.add_argument("--seeds", type=int, help="samples for each model, in place of variations")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument(
@@ -117,7 +118,8 @@ def main() -> None:
     paths = sorted(p for p in originals if re.search(given.only, p.stem))
     with ProcessPoolExecutor(given.jobs) as pool:
         if given.part == "nodes":
-            groups = [list(node_suite.run(options, given.only, given.jobs, given.isolate))]
+            rows = node_suite.run(options, given.cases, given.only, given.jobs, given.isolate)
+            groups = [list(rows)]
             headers = ["target", "ran", "clean", "unstable", "raised or crashed", "real faults"]
             headers += ["false alarms", *ALLCLOSE]
         elif given.part == "models":

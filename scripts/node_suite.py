@@ -16,10 +16,12 @@ import numpy as np
 import onnx
 from closeness import TOLERANCES, all_close
 from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.case.test_case import TestCase
 
 from epaudit import EpauditError, Verdict
 from epaudit.backends import Call, RunFailed, Runner, Workload, read_values
 from epaudit.backends.planning import plan_network, plan_targets
+from epaudit.backends.spec.backend import is_gap, mended
 from epaudit.backends.worker import wire
 from epaudit.base import replace
 from epaudit.explain.finding import Check
@@ -47,10 +49,12 @@ class NodeTest:
     atol: float
 
 
-def run(options: Options, only: str, jobs: int, isolate: bool) -> Iterator[list[object]]:
+def run(
+    options: Options, cases: Path | None, only: str, jobs: int, isolate: bool
+) -> Iterator[list[object]]:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(jobs) as pool:
-        tests = list(_written(Path(folder), only))
+        tests = list(_written(Path(folder), only, cases))
         is_slow = any("tensorrt" in target for target in options.targets)
         count = jobs if is_slow else -(-len(tests) // _BATCH)
         batches = [tests[start::count] for start in range(count)]
@@ -62,7 +66,7 @@ def run(options: Options, only: str, jobs: int, isolate: bool) -> Iterator[list[
                 print(
                     f"{columns[1]:9}{target.partition('@')[0]:14} {remark[:150]}", file=sys.stderr
                 )
-    print(f"onnx {onnx.__version__} has {len(tests)} cases\n")
+    print(f"{cases or f'onnx {onnx.__version__}'} has {len(tests)} cases\n")
     return ([target, *(some[column] for column in COLUMNS)] for target, some in counts.items())
 
 
@@ -74,9 +78,23 @@ def plain(value: Any) -> Any:
     return None if value is None else np.asarray(value)
 
 
-def _written(folder: Path, only: str) -> Iterator[NodeTest]:
+def _stored(folder: Path) -> Iterator[TestCase]:
+    """The cases of tensors in an older onnx package's `backend/test/data/node`."""
+    for file in sorted(folder.glob("*/model.onnx")):
+        model, data = onnx.load(file), file.with_name("test_data_set_0")
+        sides = {"input": model.graph.input, "output": model.graph.output}
+        if all(value.type.HasField("tensor_type") for value in chain(*sides.values())):
+            inputs, outputs = (
+                [onnx.load_tensor(data / f"{side}_{n}.pb") for n in range(len(values))]
+                for side, values in sides.items()
+            )
+            name, sets = file.parent.name, [(inputs, outputs)]
+            yield TestCase(name, name, None, None, model, sets, "node", rtol=1e-3, atol=1e-7)
+
+
+def _written(folder: Path, only: str, stored: Path | None = None) -> Iterator[NodeTest]:
     with warnings.catch_warnings(action="ignore"):
-        cases = collect_testcases(None)
+        cases = _stored(stored) if stored else collect_testcases(None)
     for case in cases:
         if case.model and case.data_sets and re.search(only, case.name):
             (place := folder / case.name).mkdir(exist_ok=True)
@@ -98,13 +116,12 @@ def _batch(tests: list[NodeTest], options: Options, isolate: bool) -> list[Count
     findings: list[Counted] = []
     with Runner(options.timeout) as runner:
         for test in tests:
-            network = plan_network(runner, load_model(test.folder / "model.onnx"), options)
             try:
-                case = answered(runner, network, Workload((Call((test.folder / "inputs",)),)))
+                case = _case(runner, test, options)
             except RunFailed:
                 continue  # the reference cannot run it
-            again = []
-            for each in audit(runner, case, plan_targets(runner, network, options), options).checks:
+            again, targets = [], plan_targets(runner, case.model, options)
+            for each in audit(runner, case, targets, options).checks:
                 if isolate or (each.verdict.needs_explaining and not each.target.traits.tunes):
                     again.append(each.target.label)
                 else:
@@ -112,6 +129,17 @@ def _batch(tests: list[NodeTest], options: Options, isolate: bool) -> list[Count
             if again:
                 findings += _alone(test, replace(options, targets=again, fp16=False))
     return findings
+
+
+def _case(runner: Runner, test: NodeTest, options: Options) -> Case:
+    network = plan_network(runner, load_model(test.folder / "model.onnx"), options)
+    workload = Workload((Call((test.folder / "inputs",)),))
+    try:
+        return answered(runner, network, workload)
+    except RunFailed as error:
+        if not is_gap(network, error.failure):
+            raise
+    return answered(runner, mended(network), workload)
 
 
 def _alone(test: NodeTest, options: Options) -> list[Counted]:

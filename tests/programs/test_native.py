@@ -253,6 +253,15 @@ def test_a_gpus_memory_is_read_through_the_driver(program, tmp_path):
     assert call.inputs["x"][0] == "cuda" and (read_values(session.inputs(call))["x"] == 7).all()
 
 
+@pytest.mark.gpu
+def test_values_on_a_real_gpu_are_judged(only, program, monkeypatch):
+    libraries = ":".join(map(str, WHEEL.parents[1].glob("nvidia/*/lib")))
+    monkeypatch.setenv("LD_LIBRARY_PATH", libraries, prepend=":")
+    audit = only([program, "gpu"], quick=True)
+    assert (audit.exit_code, audit.samples, audit.application.ran[0]) == (0, 4, "cuda")
+    assert not audit.warnings
+
+
 @pytest.mark.parametrize(
     ("sanitiser", "modes"),
     [

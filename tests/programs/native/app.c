@@ -67,6 +67,30 @@ static void bound(int calls, int refills, int in_place) {
     api->ReleaseIoBinding(binding);
 }
 
+// With its values on the GPU. The output is first left to the runtime, and then a buffer of its own.
+static void on_the_gpu(void) {
+    int (*copy)(void *, const void *, size_t);
+    copy = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuMemcpyHtoD_v2");
+    OrtMemoryInfo *gpu;
+    OrtAllocator *allocator;
+    OrtIoBinding *binding;
+    float data[256], *in, *out;
+    OK(CreateMemoryInfo("Cuda", OrtArenaAllocator, 0, OrtMemTypeDefault, &gpu));
+    OK(CreateAllocator(session, gpu, &allocator));
+    OK(AllocatorAlloc(allocator, sizeof data, (void **)&in));
+    OK(AllocatorAlloc(allocator, sizeof data, (void **)&out));
+    OK(CreateIoBinding(session, &binding));
+    OK(BindInput(binding, X, tensor(gpu, in, 16, 16)));
+    OK(BindOutputToDevice(binding, Y, gpu));
+    for (int seed = 0; seed < 3; seed++) {
+        fill(data, 16, seed);
+        if (copy(in, data, sizeof data)) exit(7);
+        if (seed) OK(BindOutput(binding, Y, tensor(gpu, out, 16, 16)));
+        OK(RunWithBinding(session, NULL, binding));
+    }
+    fflush(stdout), _exit(0);
+}
+
 static void done(void *signal, OrtValue **outputs, size_t count, OrtStatus *status) {
     check(status);
     sem_post(signal);
@@ -132,7 +156,7 @@ int main(int count, char **arguments) {
     OK(CloneSessionOptions(first, &options));
     api->ReleaseSessionOptions(first);
 
-    if (IS("cuda")) {
+    if (IS("cuda") || IS("gpu")) {
         OrtCUDAProviderOptions cuda = {.gpu_mem_limit = SIZE_MAX};
         tolerate(api->SessionOptionsAppendExecutionProvider_CUDA(options, &cuda));
     }
@@ -198,6 +222,9 @@ int main(int count, char **arguments) {
         OK(CreateMemoryInfo("Cuda", OrtDeviceAllocator, 0, OrtMemTypeDefault, &gpu));
         dlopen("./libcuda.so.1", RTLD_NOW);
         failing(gpu, 15);
+    } else if (IS("gpu")) {
+        run(0, 2, NULL);
+        on_the_gpu();
     } else if (IS("refills") || IS("overlap")) {
         bound(2, IS("refills"), IS("overlap"));
     } else {
