@@ -12,7 +12,10 @@ from epaudit.base import shape_text
 
 
 class Bounds(NamedTuple):
-    """What one profile of an engine takes. `values` are those of the inputs that are shapes."""
+    """What one profile of an engine takes.
+
+    `values` are those of the inputs that are shapes. TensorRT 8 only tells the first of each.
+    """
 
     shapes: Profile
     values: Profile
@@ -20,7 +23,10 @@ class Bounds(NamedTuple):
     def outside(self, call: Call) -> str:
         """In words, the first input of the call that it does not take; or nothing."""
         shapes, values = shapes_in(reversed(call.inputs)), read_values(call.inputs, self.values)
-        numbers = {name: (*np.ravel(np.asarray(each)).tolist(),) for name, each in values.items()}
+        numbers = {
+            name: (*np.ravel(np.asarray(each)).tolist()[: len(self.values[name][0])],)
+            for name, each in values.items()
+        }
         for verb, given, profile in (("is", shapes, self.shapes), ("holds", numbers, self.values)):
             for name, bounds in profile.items():
                 if name in given and not fits(given[name], bounds):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from epaudit.backends import Cure, RunFailed, Runner
-from epaudit.backends.spec.backend import gaps_of, mended
+from epaudit.backends.spec.backend import gaps_of, is_same_gap, mended
 from epaudit.base import replace
 from epaudit.explain.finding import Check, Finding, Gaps
 from epaudit.judge import Case, Judgement, check, judge
@@ -96,7 +96,7 @@ def within_gaps(runner: Runner, case: Case, checks: Sequence[Check]) -> list[Che
     def settled(each: Check) -> Check:
         run = each.judgement.run
         said = run.failure.message if run.failure else ""
-        if lacking := [name for name, words in gaps.items() if words[-40:] in said]:
+        if lacking := [name for name, words in gaps.items() if is_same_gap(words, said)]:
             why = f"the CPU provider is given {lacking[0]}, and lacks it"
         elif doubted and each.verdict is Verdict.DIVERGED:
             why = f"it and onnx.reference disagree, and nothing says which has {doubted[0]} right"

@@ -11,7 +11,7 @@ from epaudit.backends import Call, Network, RunFailed, Runner, Target
 from epaudit.backends.profiles import Bounds
 from epaudit.backends.target import Profile
 from epaudit.backends.values import shapes_in
-from epaudit.base import EpauditError, joined, replace
+from epaudit.base import EpauditError, joined, listed, replace
 from epaudit.inputs.samples import Sampler
 from epaudit.inputs.sizes import PLANS
 from epaudit.inputs.variations import Variation
@@ -117,6 +117,11 @@ def _at(network: Network, options: Options, point: Point) -> Options:
         if not options.dims.keys().isdisjoint(declared := slots[name].dims or ()):
             pairs = zip(declared, shapes.pop(name), strict=True)
             dims = {dim: [size] for dim, size in pairs if isinstance(dim, str)} | dims
+    if untold := [n for n, each in values.items() if slots[n].dims not in ((), (len(each),))]:
+        raise EpauditError(
+            f"this TensorRT does not tell which values the engine takes for {listed(untold)}; "
+            "give some that it was built for, with --inputs"
+        )
     fed: Mapping[str, object] = {
         name: np.array(each, slots[name].dtype).reshape([len(each)] * len(slots[name].dims or ()))
         for name, each in values.items()

@@ -147,7 +147,7 @@ def _meaning_lines(result: TargetResult) -> Iterator[Line]:
         suspected = wrong or result.verdict.fault
         text = f"{share_text(result.nodes_checked)} of them were checked one by one"
         text += f", and {wrong:,} {'is' if wrong == 1 else 'are'} wrong" if wrong else ""
-        text += "" if suspected else ", and the provider computes them right"
+        text += "" if suspected else ", and are computed right"
         if worst := max(right, key=lambda node: node.own or 0, default=None):
             text += f"; {'the others err' if wrong else 'they err'} by up to {figure(worst.own)}"
         yield Line("nodes", text)

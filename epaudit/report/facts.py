@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from epaudit.records import Audit, Difference, Fingerprint, Runtime
+from epaudit.base import replace
+from epaudit.records import Audit, Difference, Fingerprint, Runtime, TargetResult
 
 _LIBRARIES = {
     "cuda": "CUDA runtime",
@@ -79,6 +80,21 @@ def differences(before: Mapping[str, str], after: Mapping[str, str]) -> tuple[Di
         for name in {**before, **after}
         if before.get(name) != after.get(name)
     )
+
+
+def audit_differences(
+    before: Audit, after: Audit, earlier: Mapping[str, TargetResult | None]
+) -> tuple[Difference, ...]:
+    """In the machine, and in each target that has its own runtime; `earlier` says what that was."""
+    found = shared = differences(facts_of(before.fingerprint), facts_of(after.fingerprint))
+    for now in after.results:
+        if not ((then := earlier.get(now.target)) and then.runtime and now.runtime):
+            continue
+        if "@" in then.target + now.target or now.runtime.package.startswith("tensorrt"):
+            name = now.target if now.target == then.target else now.target.partition("@")[0]
+            own = differences(runtime_facts(then.runtime), runtime_facts(now.runtime))
+            found += tuple(replace(d, field=f"{d.field} of {name}") for d in own if d not in shared)
+    return tuple(dict.fromkeys(found))
 
 
 def machine_differences(before: Fingerprint, after: Fingerprint) -> tuple[Difference, ...]:

@@ -30,8 +30,12 @@ REAL = {
 def masks(shift=0):
     return graphs.model(
         """(float[1, 1, 64, 64] x) => (float[1, 1, 64, 64] y) {
-            p = Pad(x, pads) c = Conv<pads=[1, 1, 1, 1]>(p, w) y = Sigmoid(c) }""",
-        pads=[0, 0, shift, shift, 0, 0, -shift, -shift],
+            p = Pad(x, pads) s = Slice(p, starts, ends, axes)
+            c = Conv<pads=[1, 1, 1, 1]>(s, w) y = Sigmoid(c) }""",
+        pads=[0, 0, shift, shift, 0, 0, 0, 0],
+        starts=[0, 0],
+        ends=[64, 64],
+        axes=[2, 3],
         w=normal(1, 1, 3, 3),
     )
 
@@ -66,6 +70,21 @@ def test_a_second_profile_is_run_too(env, engine):
     audit = epaudit.compare(graphs.layers(), engine=f"{file}@{env}")
     assert (audit.exit_code, "the profile's usual shapes" in audit.coverage.variations) == (0, True)
     assert epaudit.compare(graphs.layers(), {"x": normal(32, 16)}, engine=f"{file}@{env}").samples
+
+
+def test_the_values_of_a_shape_are_asked_for_where_tensorrt_does_not_tell_them(standin, engine):
+    model = graphs.model("(float[24] x, int64[2] to) => (float[a, b] y) { y = Reshape(x, to) }")
+    profiles = [{"shapes": {}, "values": {"to": [[4, 6]] * 3}}]
+    old, new = (
+        f"{engine(model, name=f'{v}.engine', version=v, profiles=profiles)}@{standin(tensorrt=v)}"
+        for v in ("8.6.0", "10.3.0")
+    )
+    assert epaudit.compare(model, engine=new).exit_code == 0
+    with pytest.raises(epaudit.EpauditError, match="which values the engine takes for 'to'"):
+        epaudit.compare(model, engine=old)
+    assert epaudit.compare(model, {"x": normal(24), "to": [4, 6]}, engine=old).exit_code == 0
+    with pytest.raises(epaudit.EpauditError, match="outside the profile"):
+        epaudit.compare(model, {"x": normal(24), "to": [2, 12]}, engine=old)
 
 
 def test_int64_goes_into_an_int32_binding_as_numbers(env, engine):

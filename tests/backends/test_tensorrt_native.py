@@ -110,6 +110,28 @@ def test_what_cannot_be_built_is_not_checked_and_says_why(standin, config, preci
     assert words in audit.results[0].reason
 
 
+NO_PLUGIN = 'creator && "Plugin not found, are the plugin name, version, and namespace correct?"'
+
+
+@pytest.mark.parametrize(
+    ("said", "reason"),
+    [
+        (NO_PLUGIN, "it does not have this operator"),
+        ('(dilations[i] == 1) && "No dilations other than 1."', "No dilations other than 1."),
+        ('!"Only half_pixel and " "align_corners!"', "Only half_pixel and align_corners!"),
+        (
+            "Invalid Node - d\n[a.cpp::f::1247] Error Code 4: Internal Error (s: must be Int32)\n",
+            "s: must be Int32",
+        ),
+        ("Invalid Node - d\nIts inputs must have one shape.", "Its inputs must have one shape."),
+    ],
+)
+def test_a_refusal_is_told_without_the_parsers_source_code(standin, said, reason):
+    env = standin(tensorrt="8.6.0", lacks=["Softsign"], says=f"Assertion failed: {said}")
+    (result,) = compared(graphs.layers(), env).results
+    assert result.reason.endswith(f"(Softsign): {reason}") and "plugin" not in result.fix
+
+
 def test_an_fp16_file_keeps_its_fp32_nodes_where_there_is_no_strong_typing(standin, tmp_path):
     epaudit.convert_to_fp16(graphs.layers(), path := tmp_path / "half.onnx", keep=["d"])
     for version, wide, typed in (("8.6.0", ["d"], False), ("10.3.0", [], True)):
@@ -207,7 +229,12 @@ def test_a_baseline_of_one_version_shows_the_fault_of_the_next(standin, tmp_path
     epaudit.record(model, baseline, targets=f"{NATIVE}:fp32@{old}", fresh=True)
     audit = epaudit.verify(baseline, targets=f"{NATIVE}:fp32@{new}", fresh=True)
     assert (audit.results[0].history.change, audit.upgrade.safe) == ("regression", False)
-    assert {"8.5.3", "8.6.0"} <= {v for c in audit.upgrade.changes for v in (c.before, c.after)}
+    (change,) = audit.upgrade.changes
+    assert (change.field, change.before, change.after) == (
+        f"TensorRT of {NATIVE}:fp32",
+        "8.5.3",
+        "8.6.0",
+    )
 
 
 BUILDS = """

@@ -6,6 +6,7 @@ import pytest
 from graphs import normal
 
 import epaudit
+from epaudit.backends.spec.backend import is_same_gap
 from epaudit.backends.spec.corrections import by_the_book
 
 DILATED = graphs.model(
@@ -44,6 +45,34 @@ def test_a_node_that_the_cpu_cannot_load_is_named():
     )
     audit = epaudit.compare(model, targets="cpu")
     assert (audit.exit_code, "lacks y (LSTM)" in audit.warnings[0]) == (3, True)
+
+
+LEAST = graphs.model("(uint16[4] a, uint16[4] b) => (uint16[4] y) { y = Min(a, b) }")
+
+
+@pytest.mark.parametrize(
+    ("said", "is_fault"),
+    [
+        ("Provider type for Min node with name '' is not set.", False),
+        ("Failed to find kernel for Min(13) (node:'' ep:'CPUExecutionProvider').", False),
+        ("Provider type for Max node with name '' is not set.", True),
+    ],
+)
+def test_what_no_provider_has_is_no_fault_in_cudas_words_either(said, is_fault):
+    assert is_same_gap("Could not find an implementation for Min(13)", said) != is_fault
+
+
+@pytest.mark.gpu
+def test_what_neither_cuda_nor_the_cpu_has_is_not_checked():
+    assert epaudit.compare(LEAST, targets="cuda:fp32").exit_code == 3
+
+
+def test_what_one_model_lacks_is_not_laid_to_the_next(tmp_path):
+    for name, model in (("a", LEAST), ("b", DILATED)):
+        graphs.saved(tmp_path, model, f"{name}.onnx")
+    first, second = epaudit.compare(tmp_path, targets="cpu", quick=True).audits
+    assert ["(Min)" in each for each in first.warnings] == [True]
+    assert ["(Conv)" in each for each in second.warnings] == [True]
 
 
 def test_a_valid_model_that_nothing_runs_is_inconclusive():

@@ -7,7 +7,7 @@ Its names and its refusals follow the real modules of 8.5, 8.6 and TensorRT RTX.
     op, factor a wrong value behind each such node; with `at`, only under that builder flag
     cure       a setting of the builder with which that goes away
     rounds     with the FP16 flag, it takes its inputs in fp16
-    lacks      operators that its parser refuses
+    lacks      operators that its parser refuses, in the words of `says`
     no_gpu     there is no driver
 
 An engine file is the real header, JSON, and the model. `engine_file` writes one.
@@ -82,6 +82,10 @@ def init_libnvinfer_plugins(logger, namespace):
     return True
 
 
+def _is_sized_late(model):
+    return any(node.op_type in SIZED_BY_VALUES for node in model.graph.node)
+
+
 def _numpy(dtype):
     return np.dtype({"FLOAT": "float32", "HALF": "float16"}.get(dtype.name, dtype.name.lower()))
 
@@ -130,7 +134,8 @@ class OnnxParser:
         model, network = onnx.load(path), self.network
         for number, node in enumerate(model.graph.node):
             if node.op_type in CONFIG.get("lacks", ()):
-                self.errors.append((number, f"Assertion failed: {node.op_type} is not supported"))
+                usual = f"Assertion failed: {node.op_type} is not supported"
+                self.errors.append((number, CONFIG.get("says", usual)))
         if not all(value.type.tensor_type.elem_type for value in model.graph.output):
             self.errors.append((-1, "Failed to convert ONNX data type to TensorRT data type."))
         if not all(value.type.tensor_type.HasField("shape") for value in model.graph.input):
@@ -237,6 +242,8 @@ class Builder:
                     return "Network has dynamic or shape inputs, but no optimization profile."
                 if CONFIG.get("one_shape") and own[0] != own[2]:
                     return "Profile kMIN values are not self-consistent."
+        if not config.profiles and _is_sized_late(network.model) and RELEASE < (9,):
+            return "Assertion profile != nullptr failed. need profile"
         casts = (a.i for node in network.model.graph.node for a in node.attribute if a.name == "to")
         if 10 in casts and not (network.is_typed or "FP16" in config.flags):
             return "fp16 precision has been set for a layer, but fp16 is not configured"
@@ -268,7 +275,7 @@ class ICudaEngine:
         self.notes, self.logger, model = notes, logger, onnx.load_from_string(content)
         self.inputs = {tensor.name: tensor for tensor in _inputs(model)}
         self.tensors = self.inputs | {v.name: _tensor(model, v) for v in model.graph.output}
-        self.is_sized_late = any(node.op_type in SIZED_BY_VALUES for node in model.graph.node)
+        self.is_sized_late = _is_sized_late(model)
         self.num_io_tensors = len(self.tensors)
         self.num_optimization_profiles = len(notes.get("profiles") or [None])
         with tempfile.TemporaryDirectory() as folder:
@@ -317,7 +324,8 @@ class ICudaEngine:
         return self.notes["profiles"][number]["shapes"][name]
 
     def _values(self, number, name):
-        return self.notes["profiles"][number]["values"][name]
+        bounds = self.notes["profiles"][number]["values"][name]
+        return bounds if RELEASE >= (10,) else [each[:1] for each in bounds]
 
     locals()["get_tensor_profile_values" if RELEASE >= (10,) else "get_profile_shape_input"] = (
         _values
@@ -372,6 +380,7 @@ class IExecutionContext:
             if allocator := self.allocators.get(name):
                 address = allocator.reallocate_output(name, 0, len(data), 256)
                 allocator.notify_shape(name, array.shape)
+                self.shapes[name] = array.shape  # and it stays so for the next call
             fake_driver.view(address or self.addresses[name], len(data))[:] = bytearray(data)
         return True
 

@@ -28,6 +28,8 @@ LACKS = re.compile(
     r"|Could not find an implementation|Failed to find kernel|Kernel not found",
     re.I,
 )
+# With another provider before the CPU's, ONNX Runtime has other words for it.
+_NO_KERNEL = re.compile(r"(?:an implementation|find kernel|Provider type) for (\w+)")
 _FRAME = r".*(Status Message|initialization): | node with name .*| If you need support.*"
 _NO_KERNELS_FAULT = re.compile(
     "IR version|under development|official released|not currently registered|complex"
@@ -55,7 +57,8 @@ class Mended(Backend):
     def open(self, worker: Worker, target: Target, file: Path, calls: Sequence[Call]) -> Run:
         run = Run(target, Workload(), runtime=worker.runtime)
         try:
-            worker.ask("open", "open", model=file, operators=list(target.session))
+            source, operators = str(target.network.source.file), list(target.session)
+            worker.ask("open", "open", model=file, source=source, operators=operators)
         except RunFailed as error:
             return replace(run, failure=error.failure)
         typed = shape_inference.infer_shapes(read_skeleton(file))
@@ -89,12 +92,19 @@ def is_gap(network: Network, failure: Failure) -> bool:
     return False
 
 
+def is_same_gap(gap: str, said: str) -> bool:
+    """Whether a target has failed on what the reference lacks."""
+    operators = set(_NO_KERNEL.findall(gap))
+    return gap[-40:] in said or not operators.isdisjoint(_NO_KERNEL.findall(said))
+
+
 def gaps_of(runner: Runner, network: Network) -> dict[str, str]:
     """The nodes that its reference has had to leave to onnx.reference, each with the reason."""
     if network.answerer.backend is not MENDED:
         return {}
     own = set(map(graph.label, network.graph.graph.node))
     with runner.pool.lease(network.reference) as worker:
-        said = worker.process.ask({"do": "gaps"}, runner.timeout, "run")
+        request = {"do": "gaps", "source": str(network.source.file)}
+        said = worker.process.ask(request, runner.timeout, "run")
     gists = ((name, logs.gist(words)) for name, words in said.items() if name in own)
     return {name: re.sub(_FRAME, "", gist) for name, gist in gists}

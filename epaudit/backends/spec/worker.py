@@ -24,7 +24,7 @@ class Worker:
     """Each method is a request."""
 
     def __init__(self) -> None:
-        self._gaps: dict[str, str] = {}
+        self._gaps: dict[str, dict[str, str]] = {}  # by the model that the nodes are from
         self.close()
 
     def hello(self) -> dict[str, Any]:
@@ -33,9 +33,10 @@ class Worker:
         runtime = {"package": package, "version": ort.__version__, **versions}
         return {"pid": os.getpid(), "runtime": runtime}
 
-    def open(self, model: str, operators: list[str]) -> None:
-        """Nodes of these `operators` always go by the book."""
+    def open(self, model: str, source: str, operators: list[str]) -> None:
+        """`model` may be a cut of `source`. Nodes of these `operators` always go by the book."""
         self.model, self.operators = onnx.load(model), operators
+        self._own_gaps = self.gaps(source)
 
     def close(self) -> None:
         self.model = onnx.ModelProto()
@@ -44,9 +45,9 @@ class Worker:
     def usage(self) -> dict[str, Any]:
         return {"libraries": {}, "memory": None}
 
-    def gaps(self) -> dict[str, str]:
+    def gaps(self, source: str) -> dict[str, str]:
         """The nodes that the CPU provider has refused so far, each with what it said."""
-        return self._gaps
+        return self._gaps.setdefault(source, {})
 
     def call(self, inputs: list[list[str]], outputs: list[str], peaks: bool) -> list[float]:
         started, main = time.perf_counter(), self.model.graph
@@ -69,7 +70,7 @@ class Worker:
                 return list(self.sessions[number].run(None, feed))
             except Exception as error:
                 if number not in self.sessions or LACKS.search(str(error)):
-                    self._gaps.setdefault(graph.label(node), str(error))
+                    self._own_gaps.setdefault(graph.label(node), str(error))
                 elif not _has_foreign_types(self.sessions[number]):
                     raise  # it has the kernel, so the inputs are wrong
         return list(map(np.asarray, by_the_book(alone(node, feed, self.model), feed)))

@@ -24,6 +24,7 @@ from epaudit.records import Cost, Placement
 
 ENGINE, TIMINGS = "native.engine", "native.timing"
 _MOST_AXES = 64  # values, in an input that may be a shape
+_QUOTED = re.compile(r'(?:&& |!)"(.+)"')
 _APART = "no one engine could be built for all the sizes, so each had its own"
 
 
@@ -129,7 +130,19 @@ def _refusal(failure: Failure, model: ModelProto) -> Failure:
     nodes += model.graph.node[int(position) :][:1] if int(position) >= 0 else []
     what = f"the node {graph.label(nodes[0])} ({nodes[0].op_type})" if nodes else "the model"
     fix = "write it in another way, or give -t tensorrt, which leaves such nodes to CUDA"
-    if "plugin" in reason.lower():
-        fix = f"give its plugin as -O {flag.NAME}.staticPlugins=LIBRARY, or {fix}"
-    message = f"TensorRT's parser refuses {what}: {reason.removeprefix('Assertion failed: ')}"
+    reason = _gist(reason)
+    if "plugin" in reason.lower():  # it looks for one wherever it does not know an operator
+        plugin = f"give its plugin as -O {flag.NAME}.staticPlugins=LIBRARY"
+        is_standard = nodes and onnx.defs.has(nodes[0].op_type, nodes[0].domain)
+        fix = f"use a newer TensorRT, {fix}" if is_standard else f"{plugin}, or {fix}"
+        reason = "it does not have this operator" if is_standard else reason
+    message = f"TensorRT's parser refuses {what}: {reason}"
     return replace(failure, stage="start", kind="Skip", message=message, fix=fix)
+
+
+def _gist(reason: str) -> str:
+    """Without the parser's own source code: the condition of an assertion, or a file's name."""
+    if quoted := _QUOTED.search(reason):
+        return quoted[1].replace('" "', "")
+    inner = re.search(r"Error Code \d+: [\w ]+ \((.*)\)", reason, re.S)
+    return inner[1] if inner else re.sub(r"^(Assertion failed: |Invalid Node - \S+ )+", "", reason)

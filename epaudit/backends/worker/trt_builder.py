@@ -65,8 +65,8 @@ class Parsed:
                 profile.set_shape_input(tensor.name, *values[tensor.name])
             elif -1 in tuple(tensor.shape):
                 profile.set_shape(tensor.name, *shapes[tensor.name])
-        if self.varying:
-            config.add_optimization_profile(profile)
+        # Even an empty one: without it, 8.6 cannot start an engine whose sizes depend on values.
+        config.add_optimization_profile(profile)
         known = Path(timings).read_bytes() if timings and Path(timings).exists() else b""
         if timings:
             held = config.create_timing_cache(known) or config.create_timing_cache(b"")

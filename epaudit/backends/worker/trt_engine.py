@@ -48,9 +48,12 @@ class _Allocator(trt.IOutputAllocator):  # type: ignore[misc]
 
 
 class Engine:
-    """`profiles` has, for each of the engine's, the bounds of its inputs' `shapes` and `values`."""
+    """`profiles` has, for each of the engine's, the bounds of its inputs' `shapes` and `values`.
 
-    def __init__(self, plan: Any, device: str) -> None:
+    Give the `values` that it was built for, where they are known: TensorRT 8 only tells the first.
+    """
+
+    def __init__(self, plan: Any, device: str, values: dict[str, Any]) -> None:
         runtime, self._stream = _runtime(device)
         LOG.errors = []
         self._engine = engine = checked(runtime.deserialize_cuda_engine(plan), "cannot load it")
@@ -58,7 +61,7 @@ class Engine:
         names = [engine.get_tensor_name(number) for number in range(engine.num_io_tensors)]
         self.inputs = [n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
         self.outputs = [name for name in names if name not in self.inputs]
-        self.profiles = [self._profile(n) for n in range(engine.num_optimization_profiles)]
+        self.profiles = [self._profile(n, values) for n in range(engine.num_optimization_profiles)]
         self._active = 0
         self._held: dict[str, Any] = {}  # the memory of each tensor
 
@@ -81,7 +84,7 @@ class Engine:
         """The first that takes these inputs."""
         for number, profile in enumerate(self.profiles):
             pairs = [(feed[n].shape, bounds) for n, bounds in profile["shapes"].items()]
-            pairs += [(feed[n].ravel(), bounds) for n, bounds in profile["values"].items()]
+            pairs += [(feed[n].ravel()[: len(b[0])], b) for n, b in profile["values"].items()]
             if all(_lies_within(each, bounds) for each, bounds in pairs):
                 return number
         return None
@@ -113,11 +116,12 @@ class Engine:
 
     def _bind_output(self, name: str) -> tuple[int, ...]:
         context, dtype = self._context, np.dtype(self._storage(name))
+        if isinstance(self._held.get(name), _Allocator):
+            return ()  # the context now tells the size of the last call
         if -1 in (shape := tuple(context.get_tensor_shape(name))):
-            if not isinstance(self._held.get(name), _Allocator):
-                self._held[name] = _Allocator()
-                context.set_output_allocator(name, self._held[name])
-            return shape
+            self._held[name] = _Allocator()
+            context.set_output_allocator(name, self._held[name])
+            return ()
         if self._is_on_the_host(name):
             self._held[name] = np.full(shape, -1).astype(dtype)
             address = self._held[name].ctypes.data
@@ -147,7 +151,7 @@ class Engine:
     def _storage(self, name: str) -> str:
         return _AS_BITS.get(self._dtype(name), self._dtype(name))
 
-    def _profile(self, number: int) -> dict[str, dict[str, list[list[int]]]]:
+    def _profile(self, number: int, known: dict[str, Any]) -> dict[str, dict[str, Any]]:
         engine, shapes, values = self._engine, {}, {}
         for name in self.inputs:
             shapes[name] = [list(engine.get_tensor_shape(name))] * 3
@@ -155,7 +159,8 @@ class Engine:
                 shapes[name] = list(map(list, engine.get_tensor_profile_shape(name, number)))
             if engine.is_shape_inference_io(name):
                 newer = getattr(engine, "get_tensor_profile_values", None)  # from TensorRT 10 on
-                values[name] = (newer or engine.get_profile_shape_input)(number, name)
+                told = newer or engine.get_profile_shape_input
+                values[name] = known.get(name) or told(number, name)
         return {"shapes": shapes, "values": values}
 
 

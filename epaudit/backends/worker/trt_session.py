@@ -44,7 +44,7 @@ class Session:
         started = time.perf_counter()
         if settings["engine"]:
             plan = memoryview(Path(settings["engine"]).read_bytes())[settings["start"] :]
-            self.engine = Engine(plan, self.device)
+            self.engine = Engine(plan, self.device, settings["values"])
         elif self.parsed.is_bounded_by(settings["shapes"], settings["values"]):
             self._build_for_all(settings["shapes"], settings["values"])
         self.build_seconds = time.perf_counter() - started
@@ -92,7 +92,7 @@ class Session:
         plan = self.parsed.build(shapes, values, self.settings["timings"])
         if file:
             Path(file).write_bytes(plan)
-        self.engine = Engine(plan, self.device)
+        self.engine = Engine(plan, self.device, values)
 
 
 def _as_declared(array: Any, dtype: str) -> Any:

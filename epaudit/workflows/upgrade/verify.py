@@ -19,7 +19,7 @@ from epaudit.judge import Case, check, judge
 from epaudit.judge.samples import stored_case
 from epaudit.options import Options
 from epaudit.records import APPLICATION, Audit, Difference, History, TargetResult, Upgrade, Verdict
-from epaudit.report.facts import audit_facts, differences
+from epaudit.report.facts import audit_differences
 from epaudit.report.outcome import coverage_text
 from epaudit.workflows import gate
 from epaudit.workflows.audit import Audited, audit
@@ -78,7 +78,8 @@ def verify_baseline(
         audited.gaps.warnings.append(warning)
     found = summarised(runner, audited, options, past.with_history)
     found = replace(found, notes=(*found.notes, *past.notes))
-    return audited, _with_upgrade(found, baseline.audit, reference)
+    earlier = {target.label: past.earlier(target) for target in targets}
+    return audited, _with_upgrade(found, baseline.audit, earlier, reference)
 
 
 def _recorded_case(
@@ -226,11 +227,13 @@ class _Past:
         return judge(self.runner, then, run.given(both, (now[c.sample] for c in both))).verdict
 
 
-def _with_upgrade(now: Audit, recorded: Audit, reference: Verdict) -> Audit:
+def _with_upgrade(
+    now: Audit, recorded: Audit, earlier: Mapping[str, TargetResult | None], reference: Verdict
+) -> Audit:
     code, words = safety(now.results, now.exit_code)
     words += " The reference does not repeat itself." * bool(now.reference_varies)
     words += f" That covers {coverage_text([now])}." * (code == 0)
-    changes = differences(audit_facts(recorded), audit_facts(now))
+    changes = audit_differences(recorded, now, earlier)
     if not recorded.model.is_same(now.model):
         before, after = recorded.model.sha256, now.model.sha256
         changes = (Difference(field="model", before=before[:12], after=after[:12]), *changes)
