@@ -19,7 +19,6 @@ from epaudit.options import Options
 DEFAULT_TOKENS, MAX_PROMPTS = 32, 64
 LONGEST = 8192  # tokens of a prompt that epaudit makes up
 _WITHOUT_A_WINDOW = 256  # kernels change their ways at such lengths
-_NOT_FOR_A_LOOP = ("labels", "max_drop", "text_column", "tokenizer", "batch")
 _TEXTS = (
     "The old lighthouse keeper climbed the stairs, and",
     "To make bread, you need flour, water, salt and time. First,",
@@ -57,9 +56,6 @@ class Prompts(Struct, frozen=True):
 def plan_prompts(wiring: Wiring, vocabulary: Vocabulary, options: Options) -> Prompts:
     """They are held to the longest sequence that the configs allow."""
     asked = [*options.prompt, *map(str, options.inputs)]
-    for name in (each for each in _NOT_FOR_A_LOOP if getattr(options, each) not in (None, ())):
-        flag = f"--{name.replace('_', '-')}"
-        raise EpauditError(f"{flag} is not for a model that generates; leave it out")
     if options.inputs and not wiring.hears:
         raise EpauditError("a language model takes --prompt; give one of its files for --inputs")
     if len(asked) > MAX_PROMPTS:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -25,6 +26,10 @@ _PLACES = {1: "usual", 0: "least", 2: "largest"}
 _MOST_GROWTH, _ALWAYS_TRIED = 8, 1 << 21  # times the usual sample's values; or values
 
 Point = tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]  # shapes, and values
+
+
+class _Outside(EpauditError):
+    """A call does not fit a profile."""
 
 
 def bounded_case(
@@ -62,20 +67,22 @@ def _given_case(
     """Arrays have their own sizes. Rows can go in smaller batches, and then take the usual shapes,
     as pictures can.
     """
-    case = sample_case(runner, network, options, True)
-    rows = min((shape[0] for shape in usual.values() if shape), default=None)
-    smaller = [replace(options, batch=rows)] if case.dataset and not options.batch else []
-    for other in (*smaller, _at(network, options, (usual, {}))):
-        if _outside(runner, case.workload.samples, targets):
+    vet = partial(check_bounds, runner, targets=targets)
+    try:
+        return sample_case(runner, network, options, True, vet)
+    except _Outside:
+        rows = min((shape[0] for shape in usual.values() if shape), default=None)
+        smaller = [] if options.batch else [replace(options, batch=rows)]
+        for other in (*smaller, _at(network, options, (usual, {}))):
             with suppress(EpauditError):
-                case = sample_case(runner, network, other, True)
-    return case
+                return sample_case(runner, network, other, True, vet)
+        raise
 
 
-def check_bounds(runner: Runner, case: Case, targets: Sequence[Target]) -> None:
+def check_bounds(runner: Runner, calls: Sequence[Call], targets: Sequence[Target]) -> None:
     """Raises EpauditError if a target does not take all the calls."""
-    if problem := _outside(runner, case.workload.samples, targets):
-        raise EpauditError(problem)
+    if problem := _outside(runner, calls, targets):
+        raise _Outside(problem)
 
 
 def _outside(runner: Runner, calls: Sequence[Call], targets: Sequence[Target]) -> str:

@@ -1,7 +1,7 @@
 """Makes a case of samples: given, generated, or stored with their answers."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -31,21 +31,31 @@ _REPEATS = 10  # of a light first sample. Any other is run once more, unless the
 _PROPOSALS, _FEW_PROPOSALS = 2000, 300  # of sizes, for a small model and for any other
 
 
-def sample_case(runner: Runner, network: Network, options: Options, is_tied: bool = False) -> Case:
+Vet = Callable[[Sequence[Call]], None]
+
+
+def sample_case(
+    runner: Runner,
+    network: Network,
+    options: Options,
+    is_tied: bool = False,
+    vet: Vet | None = None,
+) -> Case:
     """Generated sizes follow the first plan that the reference accepts.
 
-    With `is_tied`, a target only takes those sizes, so that no variation may change them.
+    With `is_tied`, a target only takes those sizes, so that no variation may change them. `vet`
+    sees the calls before the reference runs them, and may raise.
     """
     check_labels(options)
     options = replace(options, beside=(*options.beside, network.source.path))
     try:
-        return _sampled(runner, network, options, is_tied)
+        return _sampled(runner, network, options, is_tied, vet)
     except Refusal as refusal:
         if not is_gap(network, refusal.failure):
             raise
     progress.say("asking onnx.reference for what the CPU provider lacks")
     try:
-        case = _sampled(runner, network := mended(network), options, is_tied)
+        case = _sampled(runner, network := mended(network), options, is_tied, vet)
     except Refusal as refusal:
         if not (lacking := list(gap_warnings(runner, network))):
             raise
@@ -56,7 +66,9 @@ def sample_case(runner: Runner, network: Network, options: Options, is_tied: boo
     return replace(case, warnings=(*gap_warnings(runner, network), *case.warnings))
 
 
-def _sampled(runner: Runner, network: Network, options: Options, is_tied: bool) -> Case:
+def _sampled(
+    runner: Runner, network: Network, options: Options, is_tied: bool, vet: Vet | None
+) -> Case:
     limits = Limits(options.atol, options.rtol)
     progress.say("running the reference")
     if failure := (opened := runner.run(network.reference, Workload())).failure:
@@ -64,7 +76,7 @@ def _sampled(runner: Runner, network: Network, options: Options, is_tied: bool) 
     limits.check([slot.name for slot in opened.gives])
     slots = input_slots(network.proto) if network.proto else list(opened.takes)
     sampler = Sampler(network.proto, slots, options)
-    plan, (first, *others), run = _accepted(runner, network, sampler)
+    plan, (first, *others), run = _accepted(runner, network, sampler, vet)
     run, varying = _steadied(runner, run)
     labels = tuple(sample.label for sample in (first, *others))
     case = Case(run.target.network, run.workload, run, limits, varying=varying, labels=labels)
@@ -110,7 +122,9 @@ def _workload(samples: Sequence[Call], options: Options) -> Workload:
     return Workload(tuple(itertools.islice(itertools.cycle(samples), rounds * threads)), threads)
 
 
-def _accepted(runner: Runner, network: Network, sampler: Sampler) -> tuple[Plan, list[Sample], Run]:
+def _accepted(
+    runner: Runner, network: Network, sampler: Sampler, vet: Vet | None
+) -> tuple[Plan, list[Sample], Run]:
     """The plan, its samples without their values, and the reference's run."""
     refusals: dict[object, tuple[Sample, Failure]] = {}
 
@@ -129,6 +143,8 @@ def _accepted(runner: Runner, network: Network, sampler: Sampler) -> tuple[Plan,
         for number, sample in enumerate(itertools.chain([first], stream)):
             calls.append(Call((runner.save(sample.values),), number))
             samples.append(replace(sample, values={}))
+        if vet:
+            vet(calls)
         run = runner.run(network.reference, Workload(tuple(calls)))
         if run.failure is None:
             return plan, samples, run

@@ -49,7 +49,7 @@ def audit(
     `source` has the answers of the model that the graph was exported from.
     """
     ledger.check()  # by now, all that the audit reads has been opened
-    check_bounds(runner, case, targets)
+    check_bounds(runner, case.workload.samples, targets)
     progress.say(f"running {', '.join(target.label for target in targets)}")
     done: dict[str, Check] = {}
     for wave in waves(targets):

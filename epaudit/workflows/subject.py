@@ -35,7 +35,7 @@ from epaudit.workflows.external import external_runs
 
 _FOR_ONE_GRAPH = (
     *("shapes", "dims", "ranges", "samples", "variation", "save_inputs", "outputs"),
-    *("concurrency", "engine_cache"),
+    *("concurrency", "engine_cache", "labels", "max_drop", "text_column", "tokenizer", "batch"),
 )
 
 
