@@ -117,6 +117,12 @@ NO_PLUGIN = 'creator && "Plugin not found, are the plugin name, version, and nam
     ("said", "reason"),
     [
         (NO_PLUGIN, "it does not have this operator"),
+        ("false", "it does not have this operator"),
+        ('mode == "none": ScatterND has no reduction.', "ScatterND has no reduction."),
+        (
+            "Invalid Node - d Error Code 4: API Usage Error (No UInt8. In check at /a.cpp:7) [b]",
+            "No UInt8.",
+        ),
         ('(dilations[i] == 1) && "No dilations other than 1."', "No dilations other than 1."),
         ('!"Only half_pixel and " "align_corners!"', "Only half_pixel and align_corners!"),
         (

@@ -10,10 +10,11 @@ import onnx
 from onnx import ModelProto, TensorProto
 
 from epaudit.backends.profiles import profile_of
-from epaudit.backends.run import Call, Failure, Run, RunFailed, Workload
+from epaudit.backends.run import Call, Run, RunFailed, Workload
 from epaudit.backends.target import Profile, Target
 from epaudit.backends.tensorrt import flags as flag
 from epaudit.backends.tensorrt.evidence import KEPT_ENGINE
+from epaudit.backends.tensorrt.refusals import refusal
 from epaudit.backends.values import read_values
 from epaudit.backends.workers import Worker
 from epaudit.base import replace
@@ -24,7 +25,6 @@ from epaudit.records import Cost, Placement
 
 ENGINE, TIMINGS = "native.engine", "native.timing"
 _MOST_AXES = 64  # values, in an input that may be a shape
-_QUOTED = re.compile(r'(?:&& |!)"(.+)"')
 _APART = "no one engine could be built for all the sizes, so each had its own"
 
 
@@ -76,7 +76,7 @@ def open_session(worker: Worker, target: Target, file: Path, calls: Sequence[Cal
         reply = worker.ask("open", "open", model=file, settings=settings)
     except RunFailed as error:
         is_refused = error.failure.kind == "Refused"
-        failure = _refusal(error.failure, model) if is_refused else error.failure
+        failure = refusal(error.failure, model) if is_refused else error.failure
         return replace(run, failure=failure, log=worker.process.log())
     run = replace(run, engines=None if target.cache else folder)
     return opened(worker, replace(run, notes=(_APART,) * (not reply["whole"])), reply)
@@ -120,29 +120,3 @@ def _values(model: ModelProto, calls: Sequence[Call], asked: Profile) -> dict[st
         rows = rows.clip(-(2**31), 2**31 - 1)
         found[name] = [each.tolist() for each in (rows.min(0), rows[0], rows.max(0))]
     return found | {name: asked[name] for name in small if name in asked}
-
-
-def _refusal(failure: Failure, model: ModelProto) -> Failure:
-    """TensorRT has no other provider behind it. It is not wrong, but it cannot be checked."""
-    position, _, reason = failure.message.partition(" ")
-    logged = re.search(r'While parsing node number \d+ \[\S+ -> "(.*)"\]', failure.log)
-    nodes = [n for n in graph.all_nodes(model.graph) if logged and logged[1] in n.output]
-    nodes += model.graph.node[int(position) :][:1] if int(position) >= 0 else []
-    what = f"the node {graph.label(nodes[0])} ({nodes[0].op_type})" if nodes else "the model"
-    fix = "write it in another way, or give -t tensorrt, which leaves such nodes to CUDA"
-    reason = _gist(reason)
-    if "plugin" in reason.lower():  # it looks for one wherever it does not know an operator
-        plugin = f"give its plugin as -O {flag.NAME}.staticPlugins=LIBRARY"
-        is_standard = nodes and onnx.defs.has(nodes[0].op_type, nodes[0].domain)
-        fix = f"use a newer TensorRT, {fix}" if is_standard else f"{plugin}, or {fix}"
-        reason = "it does not have this operator" if is_standard else reason
-    message = f"TensorRT's parser refuses {what}: {reason}"
-    return replace(failure, stage="start", kind="Skip", message=message, fix=fix)
-
-
-def _gist(reason: str) -> str:
-    """Without the parser's own source code: the condition of an assertion, or a file's name."""
-    if quoted := _QUOTED.search(reason):
-        return quoted[1].replace('" "', "")
-    inner = re.search(r"Error Code \d+: [\w ]+ \((.*)\)", reason, re.S)
-    return inner[1] if inner else re.sub(r"^(Assertion failed: |Invalid Node - \S+ )+", "", reason)
