@@ -6,8 +6,8 @@ from epaudit.backends.environments import find_environment
 from epaudit.backends.machine import describe_machine
 from epaudit.backends.ort import rules
 from epaudit.backends.ort.backend import ORT
-from epaudit.backends.ort.probe import probe
 from epaudit.backends.ort.starts import why_not_started
+from epaudit.backends.probe import probe
 from epaudit.backends.runner import Runner
 from epaudit.base import EpauditError, mapped, progress, replace
 from epaudit.records import Fingerprint, ProviderStatus, Runtime

@@ -172,5 +172,5 @@ def judge_calls(
 
 def _kind(failure: Failure) -> tuple[object, ...]:
     if failure.symptom == "error":
-        return failure.stage, *failure.keywords
+        return failure.keywords  # at any stage: for a new shape, a runtime builds during a call
     return failure.symptom, failure.message if failure.symptom == "crash" else ""

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Set
 
 from epaudit.backends import Failure, Run, Runner, Target, Workload, allowed, logs
 from epaudit.backends.ort.backend import ORT
-from epaudit.backends.ort.probe import probe
 from epaudit.backends.ort.providers import CPU, RUNS_NO_NODES, plugin_module, provider_named
 from epaudit.backends.ort.settings import installed
 from epaudit.backends.ort.starts import diagnosed
+from epaudit.backends.probe import probe
 from epaudit.base import EpauditError, replace
 from epaudit.explain.finding import Check
 from epaudit.judge import Judgement

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from epaudit.backends import Runner, Target, allowed
 from epaudit.backends.ort.backend import ORT
-from epaudit.backends.ort.probe import probe, real_precision
 from epaudit.backends.ort.providers import CPU, provider_named
 from epaudit.backends.ort.settings import DEVICE, is_on
+from epaudit.backends.probe import probe, real_precision
 from epaudit.backends.target import TF32, Environment
 from epaudit.base import replace
 from epaudit.model.load import Model

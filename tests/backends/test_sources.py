@@ -17,9 +17,9 @@ from standins.targets import CPU, target_of
 
 import epaudit
 from epaudit.backends import Run, Runner, Workload
-from epaudit.backends.ort.probe import probe
 from epaudit.backends.ort.providers import Request, known_provider
 from epaudit.backends.ort.sessions import placement_of
+from epaudit.backends.probe import probe
 from epaudit.base import replace
 from epaudit.cli.selftest import run_trials
 

@@ -110,6 +110,20 @@ def test_what_cannot_be_built_is_not_checked_and_says_why(standin, config, preci
     assert words in audit.results[0].reason
 
 
+def test_a_tensorrt_that_builds_nothing_is_no_fault_of_the_model(standin):
+    said = "Target GPU SM 70 is not supported by this TensorRT release."
+    audit = compared(graphs.layers(), standin(tensorrt="10.7.0", cannot_build=said))
+    (result,) = audit.results
+    assert (audit.exit_code, said in result.reason, result.culprit) == (3, True, None)
+    assert result.fix == "install a TensorRT that supports this GPU"
+
+
+def test_a_build_that_fails_on_one_node_is_a_fault(standin):
+    env = standin(tensorrt="8.6.0", cannot_build="no implementation", op="Softsign")
+    (result,) = compared(graphs.layers(), env).results
+    assert (result.verdict, result.culprit.nodes) == ("failed", ("d",))
+
+
 NO_PLUGIN = 'creator && "Plugin not found, are the plugin name, version, and namespace correct?"'
 
 
@@ -185,6 +199,8 @@ def test_settings_go_by_trtexecs_names(standin):
         ({"optShapes": "z:1x16"}, "no input 'z'"),
         ({"minShapes": "x:4x16", "optShapes": "x:2x16"}, "minShapes <= optShapes"),
         ({"staticPlugins": "none.so"}, "there is no library none.so"),
+        ({"staticPlugins": __file__}, "refuses -O staticPlugins"),
+        ({"tacticSources": "-CUDA"}, "this TensorRT has no CUDA; it has CUBLAS"),
     ],
 )
 def test_a_setting_that_cannot_be_made_is_an_error(standin, flags, words):

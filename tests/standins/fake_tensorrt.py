@@ -8,6 +8,7 @@ Its names and its refusals follow the real modules of 8.5, 8.6 and TensorRT RTX.
     cure       a setting of the builder with which that goes away
     rounds     with the FP16 flag, it takes its inputs in fp16
     lacks      operators that its parser refuses, in the words of `says`
+    cannot_build  its builder's error, for any model that has `op`
     no_gpu     there is no driver
 
 An engine file is the real header, JSON, and the model. `engine_file` writes one.
@@ -234,6 +235,8 @@ class Builder:
         return engine_bytes(model, __version__, **notes)
 
     def _problem(self, network, config):
+        if (said := CONFIG.get("cannot_build")) and CONFIG.get("op", "") in str(network.model):
+            return said
         bounds = next(iter(config.profiles), {"shapes": {}, "values": {}})
         for tensor in _inputs(network.model):
             if -1 in tensor.shape or tensor.is_shape_tensor:

@@ -4,11 +4,11 @@ import re
 
 from epaudit.backends.machine import describe_machine
 from epaudit.backends.ort import rules
-from epaudit.backends.ort.probe import probe, real_precision, start_failure
 from epaudit.backends.ort.providers import provider_named
 from epaudit.backends.ort.releases import release_of
 from epaudit.backends.ort.sessions import start_provider
 from epaudit.backends.ort.settings import installed, own_options
+from epaudit.backends.probe import probe, real_precision, start_failure
 from epaudit.backends.run import Failure, Run, Workload
 from epaudit.backends.runner import Runner
 from epaudit.backends.target import TF32, Target

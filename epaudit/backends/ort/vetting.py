@@ -9,9 +9,9 @@ from pathlib import Path
 
 from epaudit.backends import allowed
 from epaudit.backends.ort.experiments import PASSES, RULES, optimizers_in
-from epaudit.backends.ort.probe import probe
 from epaudit.backends.ort.providers import CPU, Installation, installation_of
 from epaudit.backends.ort.settings import DIMENSIONS, DISABLED, LEVEL, disabled_in, installed
+from epaudit.backends.probe import probe
 from epaudit.backends.runner import Runner
 from epaudit.backends.target import Target
 from epaudit.base import EpauditError, listed, replace, suggestion

@@ -1,6 +1,7 @@
 """TensorRT's own API as a backend: it builds engines as trtexec does."""
 
 import json
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -10,6 +11,7 @@ from typing import Any
 import onnx
 
 from epaudit.backends.backend import SCRIPTS, Backend
+from epaudit.backends.probe import start_failure
 from epaudit.backends.profiles import Bounds
 from epaudit.backends.run import Call, Run, RunFailed, Workload
 from epaudit.backends.runner import Runner
@@ -34,6 +36,12 @@ _TRAITS = Traits(
     takes_threads=False,
     tunes=True,
     cache_suffix=".engine",
+)
+_BROKEN = (  # what TensorRT says of a set-up that builds nothing, and what to do
+    (r"(?i)SM.*not supported|unsupported SM", "install a TensorRT that supports this GPU"),
+    (r"(?i)out ?of ?memory", "free some of the GPU's memory"),
+    (r"(?i)driver", "update the driver, or install the TensorRT for its version of CUDA"),
+    (r"", "check that TensorRT's libraries are complete, and suit this GPU and driver"),
 )
 
 
@@ -116,6 +124,15 @@ class TensorRT(Backend):
         if precision == "fp16" and is_typed:
             return replace(run, target=replace(target, keep=target.keep or ()))
         return run
+
+    def diagnosed(self, runner: Runner, run: Run) -> Run:
+        """A failure on this model is a fault only if TensorRT builds and runs anything at all."""
+        if not run.failure or run.failure.kind == "Skip" or not run.target.traits.takes_edits:
+            return run
+        if not (broken := start_failure(runner, run.target)):
+            return run
+        fix = next(words for sign, words in _BROKEN if re.search(sign, broken.message))
+        return run.skipped(f"it fails on any model: {broken.message}", fix)
 
     def vetted(self, runner: Runner, target: Target) -> list[str]:
         hello, given = runner.pool.hello(target), flag.given_flags(target)

@@ -1,9 +1,8 @@
-"""Starts a provider on a tiny model, to tell a broken set-up from a model that it cannot run."""
+"""Starts a target on a tiny model, to tell a broken set-up from a model that it cannot run."""
 
 import numpy as np
 
 from epaudit.backends import logs
-from epaudit.backends.ort.settings import untied
 from epaudit.backends.run import Call, Failure, Run, Workload
 from epaudit.backends.runner import Runner
 from epaudit.backends.target import Network, Target
@@ -31,7 +30,8 @@ def probe(runner: Runner, target: Target) -> Run:
         {"w": weights.astype(np.float32).reshape(32, 32, 1, 1)},
     )
     source = Model(runner.store.save(model), model)
-    tiny = replace(untied(target.uncached), keep=None, widened=False, shapes={}, rewrites=())
+    tiny = target.backend.untied(target.uncached)
+    tiny = replace(tiny, keep=None, widened=False, shapes={}, rewrites=())
     tiny = replace(tiny, precision="fp32") if tiny.converts else tiny
     call = Call((runner.save({"x": x.astype(np.float32)}),))
     return runner.run(tiny.on(Network(source, model, tiny)), Workload((call,)))
