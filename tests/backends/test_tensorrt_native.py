@@ -118,6 +118,11 @@ def test_a_tensorrt_that_builds_nothing_is_no_fault_of_the_model(standin):
     assert result.fix == "install a TensorRT that supports this GPU"
 
 
+def test_a_call_that_a_release_does_not_take_is_no_fault_of_its(standin):
+    audit = compared(FINDING, standin(tensorrt="11.0.0", other_api=True))
+    assert (audit.exit_code, "incompatible function" in audit.results[0].reason) == (3, True)
+
+
 def test_a_build_that_fails_on_one_node_is_a_fault(standin):
     env = standin(tensorrt="8.6.0", cannot_build="no implementation", op="Softsign")
     (result,) = compared(graphs.layers(), env).results

@@ -9,6 +9,7 @@ Its names and its refusals follow the real modules of 8.5, 8.6 and TensorRT RTX.
     rounds     with the FP16 flag, it takes its inputs in fp16
     lacks      operators that its parser refuses, in the words of `says`
     cannot_build  its builder's error, for any model that has `op`
+    other_api  it does not take an allocator in the known way
     no_gpu     there is no driver
 
 An engine file is the real header, JSON, and the model. `engine_file` writes one.
@@ -363,6 +364,8 @@ class IExecutionContext:
         return self.addresses.get(name, 0)
 
     def set_output_allocator(self, name, allocator):
+        if CONFIG.get("other_api"):
+            raise TypeError("incompatible function arguments")
         self.allocators[name] = allocator
         return True
 

@@ -37,6 +37,8 @@ _TRAITS = Traits(
     tunes=True,
     cache_suffix=".engine",
 )
+# TensorRT's own failures come as RuntimeError. These mean an API that the worker does not expect.
+_OUR_OWN = ("AttributeError", "KeyError", "TypeError", "ValueError")
 _BROKEN = (  # what TensorRT says of a set-up that builds nothing, and what to do
     (r"(?i)SM.*not supported|unsupported SM", "install a TensorRT that supports this GPU"),
     (r"(?i)out ?of ?memory", "free some of the GPU's memory"),
@@ -127,12 +129,15 @@ class TensorRT(Backend):
 
     def diagnosed(self, runner: Runner, run: Run) -> Run:
         """A failure on this model is a fault only if TensorRT builds and runs anything at all."""
-        if not run.failure or run.failure.kind == "Skip" or not run.target.traits.takes_edits:
+        if not (failure := run.failure) or failure.kind == "Skip":
             return run
-        if not (broken := start_failure(runner, run.target)):
-            return run
-        fix = next(words for sign, words in _BROKEN if re.search(sign, broken.message))
-        return run.skipped(f"it fails on any model: {broken.message}", fix)
+        if run.target.traits.takes_edits and (broken := start_failure(runner, run.target)):
+            fix = next(words for sign, words in _BROKEN if re.search(sign, broken.message))
+            return run.skipped(f"it fails on any model: {broken.message}", fix)
+        if failure.kind in _OUR_OWN:
+            why = f"epaudit has called this TensorRT wrongly ({failure.kind}: {failure.message})"
+            return run.skipped(why, "please report it, with the output of `epaudit env`")
+        return run
 
     def vetted(self, runner: Runner, target: Target) -> list[str]:
         hello, given = runner.pool.hello(target), flag.given_flags(target)

@@ -34,6 +34,7 @@ _REFUSALS = (  # what TensorRT logs, and what to do
     (r"incompatible device|compute capability", "Run it on the GPU it was built for, or build it"),
     (r"(?i)plugin", f"It needs a plugin; {_PLUGIN}"),
     (r"(?i)host code", "epaudit runs no host code from an engine; build with --excludeLeanRuntime"),
+    (r"vector<bool>", "Build it with an optimization profile, even an empty one"),  # 8.6 needs that
     (TF32, f"Set {TF32} as it was when the engine was built"),
     (r"", "Copy the file again, or build it here"),
 )
