@@ -191,9 +191,10 @@ def _chained(export: Model, parts: dict[str, Network]) -> Network:
 
 
 def _check_loop(model: Export, original: Model | None, options: Options) -> None:
-    for name in (
-        each for each in _FOR_ONE_GRAPH if getattr(options, each) not in (1, None, (), {})
-    ):
+    for name in _FOR_ONE_GRAPH:
+        value = getattr(options, name)
+        if value in (None, (), {}) or (name in ("samples", "concurrency") and value == 1):
+            continue
         flag = spellings(Options, "compare")[name].flag.split()[0]
         raise EpauditError(
             f"{flag} is for one graph, and {model.path.name} is run as a loop; leave it out, or "

@@ -203,6 +203,7 @@ def test_an_anonymous_report_has_no_text(folder, standin):
         ({"prompt": ""}, "prompt 1 has no tokens"),
         ({"samples": 3}, "--samples is for one graph"),
         ({"labels": "label"}, "--labels is for one graph"),
+        ({"batch": 1}, "--batch is for one graph"),
         ({"tokens": 0}, "--tokens takes 1"),
     ],
 )
