@@ -18,6 +18,7 @@ from standins import forking
 from standins.fake_nvml import fake_nvml
 
 import epaudit
+from epaudit.backends.backend import SCRIPTS
 from epaudit.backends.environments import find_environment
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -137,6 +138,24 @@ def native_env(gpu_env):
     if result.verdict == "skipped":
         pytest.skip(f"tensorrt-native does not start: {result.reason}")
     return env
+
+
+BUILD = """
+import sys
+sys.path.insert(0, sys.argv[1])
+import trt_device
+from trt_builder import Parsed
+trt_device.use(0)
+for model in sys.argv[2:]:
+    open(model + ".engine", "wb").write(Parsed(model, {}).build({}, {}, ""))
+"""
+
+
+@pytest.fixture(scope="session")
+def build_engines(native_env):
+    """Has the real TensorRT write FILE.engine beside each of these files."""
+    command = [find_environment(native_env).python, "-c", BUILD, SCRIPTS]
+    return lambda files: subprocess.run([*command, *files], check=True)
 
 
 @pytest.fixture(scope="session")

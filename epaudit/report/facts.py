@@ -31,7 +31,7 @@ def provider_versions(runtime: Runtime) -> dict[str, str]:
 
 
 def runtime_facts(runtime: Runtime) -> dict[str, str]:
-    is_ort = not runtime.package.startswith("tensorrt")
+    is_ort = not runtime.is_tensorrt
     return {
         **({"ONNX Runtime": f"{runtime.package} {runtime.version}"} if is_ort else {}),
         **provider_versions(runtime),
@@ -90,7 +90,7 @@ def audit_differences(
     for now in after.results:
         if not ((then := earlier.get(now.target)) and then.runtime and now.runtime):
             continue
-        if "@" in then.target + now.target or now.runtime.package.startswith("tensorrt"):
+        if "@" in then.target + now.target or now.runtime.is_tensorrt:
             name = now.target if now.target == then.target else now.target.partition("@")[0]
             own = differences(runtime_facts(then.runtime), runtime_facts(now.runtime))
             found += tuple(replace(d, field=f"{d.field} of {name}") for d in own if d not in shared)

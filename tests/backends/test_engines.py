@@ -16,8 +16,6 @@ from graphs import normal
 from standins.engine_files import engine_file
 
 import epaudit
-from epaudit.backends.backend import SCRIPTS
-from epaudit.backends.environments import find_environment
 
 BATCHES = {"x": [[1, 16], [4, 16], [8, 16]]}
 # The first bytes of engines that TensorRT 8.6.0 and 8.5.3 have built, and their sizes.
@@ -237,21 +235,10 @@ def test_a_suite_names_an_engine_beside_itself(env, engine, tmp_path):
     ]
 
 
-BUILD = """
-import sys
-sys.path.insert(0, sys.argv[1])
-import trt_device
-from trt_builder import Parsed
-trt_device.use(0)
-for model in sys.argv[2:]:
-    open(model + ".engine", "wb").write(Parsed(model, {}).build({}, {}, ""))
-"""
-
-
 @pytest.mark.native
-def test_of_two_real_engines_the_shifted_one_is_blamed(native_env, tmp_path):
+def test_of_two_real_engines_the_shifted_one_is_blamed(native_env, build_engines, tmp_path):
     files = [graphs.saved(tmp_path, masks(shift), f"{shift}.onnx") for shift in (0, 6)]
-    subprocess.run([find_environment(native_env).python, "-c", BUILD, SCRIPTS, *files], check=True)
+    build_engines(files)
     audit = epaudit.compare(files[0], engine=[f"{file}.engine@{native_env}" for file in files])
     good, bad = audit.results
     assert (good.verdict.clean, bad.blame, bad.worst.patterns[0].offset) == (True, "engine", (6, 6))

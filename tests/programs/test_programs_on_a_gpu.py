@@ -1,6 +1,5 @@
 """`epaudit run` on a real GPU: pytest -m gpu, and pytest -m native."""
 
-import subprocess
 import textwrap
 
 import graphs
@@ -45,11 +44,6 @@ def context_of(name):
     engine = trt.Runtime(trt.Logger()).deserialize_cuda_engine(open(name, "rb").read())
     return engine.create_execution_context()
 """
-BUILD = """
-from trt_builder import Parsed
-for model in sys.argv[1:]:
-    open(model + ".engine", "wb").write(Parsed(model, {}).build({}, {}, ""))
-"""
 MODELS = {
     "bert": graphs.model(
         "(int64[5, 8] ids) => (float[5, 8, 4] y) { y = Gather(table, ids) }", table=normal(50, 4)
@@ -69,10 +63,10 @@ def test_a_program_that_binds_rightly_is_not_blamed(only, app, calls):
 
 
 @pytest.fixture(scope="session")
-def engines(native_env, tmp_path_factory):
+def engines(native_env, build_engines, tmp_path_factory):
     folder, python = tmp_path_factory.mktemp("engines"), find_environment(native_env).python
     files = [graphs.saved(folder, model, f"{name}.onnx") for name, model in MODELS.items()]
-    subprocess.run([python, "-c", ON_TENSORRT + BUILD, *files], check=True)
+    build_engines(files)
     return folder, python
 
 
