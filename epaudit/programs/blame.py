@@ -25,6 +25,14 @@ _WORDS: dict[Blame, str] = {
 }
 
 
+def in_doubt(audit: Audit, *why: str) -> Audit:
+    """The audit with these sentences at its end. If it was a pass, it no longer reads as one."""
+    words = audit.conclusion
+    if not audit.exit_code:
+        words = f"Inconclusive. {words.partition(': ')[2]}"
+    return replace(audit, exit_code=audit.exit_code or 3, conclusion=" ".join([words, *why]))
+
+
 def with_blame(
     audit: Audit,
     session: CapturedSession,
@@ -43,20 +51,19 @@ def with_blame(
     blame = _blame(own, replay, fell_back or (replay.verdict is Verdict.SKIPPED and not is_engine))
     flawed = flaws_in(suspects)
     unchecked = list(_unchecked(session, refused))
-    opening, code = session.opening, audit.exit_code or 3 * bool(unchecked)
-    head, words = audit.conclusion.split(" ", 1) if code else audit.conclusion.split(": ", 1)
-    head = "Inconclusive." if code != audit.exit_code else head if code else f"{head}:"
+    opening = session.opening
     closing = [
+        audit.conclusion,
         _WORDS[blame].replace("provider", "engine") if is_engine else _WORDS[blame],
         *["An input looks wrong, though."] * (blame == "none" and bool(flawed)),
     ]
-    closing += ["Some calls were not checked."] * bool(unchecked)
+    audit = replace(audit, conclusion=" ".join(filter(None, closing)))
+    if unchecked:
+        audit = in_doubt(audit, "Some calls were not checked.")
     covered = audit.coverage or Coverage(variations=(), not_checked=())
     return replace(
         audit,
         results=(own, *others),
-        exit_code=code,
-        conclusion=" ".join(filter(None, [head, words, *closing])),
         warnings=(
             *audit.warnings,
             *flawed,

@@ -13,8 +13,9 @@ _SAME_ANSWERS = 2
 _WEIGHTED = ("MatMul", "Gemm", "Conv", "Gather")  # such a layer is known by its own name
 _LATENCY_CHANGE = 1.3  # below this factor, a few timed runs cannot tell
 _BLAMED = {
-    "converter": "the conversion, not the provider",
-    "export": "the export, not the provider",
+    "provider": "the runtime",
+    "converter": "the conversion, not the runtime",
+    "export": "the export, not the runtime",
     "engine": "the engine's file",
 }
 
@@ -162,7 +163,7 @@ def _fault_lines(fault: Fault) -> Iterator[Line]:
     if fault.command:
         yield Line("again", fault.command, code=True)
     if fault.blame:
-        yield Line("blame", _BLAMED.get(fault.blame, f"the {fault.blame}"))
+        yield Line("blame", _BLAMED[fault.blame])
     if where := fault.source:
         module = "module " * where.module[:1].isdigit() + where.module
         yield Line("source", f"{module}, at {where.file}:{where.line}")

@@ -180,6 +180,11 @@ def test_its_version_is_told_without_tensorrt_or_a_gpu(tmp_path, version):
             "Run it on the GPU it was built for",
         ),
         ({"refusal": "Unexpected exception vector<bool>::_M_range_check"}, {}, "even an empty one"),
+        (
+            {"refusal": "1: [a.cpp::scan::86] Error Code 1: Serialization (The hash is wrong.)"},
+            {},
+            "a.engine: The hash is wrong. Copy the file again",
+        ),
         ({"plugin": "libwarp"}, {}, "could not find plugin: Warp.*staticPlugins"),
         ({"format": "CHW16"}, {}, "in the format CHW16"),
         ({"model": masks()}, {}, "not built from model.onnx: its 'x' is float32 1x1x64x64"),

@@ -157,3 +157,4 @@ def test_a_cuda_graph_is_left_alone_and_is_no_pass(only, program):
     text = "for stream in (STREAM, RECORDING): execute(c, stream, x=upload(x(0)), y=allocate(64))"
     audit = only(program(HALVED, text), model="model.onnx", quick=True)
     assert audit.exit_code == 3 and "through a CUDA graph were not captured" in audit.warnings[0]
+    assert audit.conclusion.startswith("Inconclusive. application and model.engine match")

@@ -55,5 +55,6 @@ def advice(runner: Runner, faulty: Run, clean: Run) -> str:
     if before.precision != after.precision and not clean.options:  # the same run, but for TF32
         flags = {**flags, "noTF32": "1"}
     if flags != {k: v for k, v in faulty.options.items() if k not in flag.SHAPES} or not steps:
-        steps.append(f"build with trtexec {flag.flags_text(flags) or 'and no flag'}")
+        text = flag.flags_text(flags)
+        steps.append(f"build with trtexec {text}" if text else "build with trtexec's defaults")
     return "; ".join(steps)

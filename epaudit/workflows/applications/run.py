@@ -14,6 +14,7 @@ from epaudit.base.privacy import redact
 from epaudit.base.text import BY_URGENCY, tally
 from epaudit.model.load import load_model
 from epaudit.options import Options
+from epaudit.programs.blame import in_doubt
 from epaudit.programs.captured import CapturedSession, close_sessions, noted, read_sessions
 from epaudit.programs.child import run_program, status_text
 from epaudit.programs.doubts import gaps_in, why_nothing
@@ -105,7 +106,7 @@ class Program:
         code = next((code for code in BY_URGENCY if codes[code]), 0) or 3 * bool(doubts)
         counts = [f"{tally(codes, 'session')}."] * bool(codes)
         return ProgramAudit(
-            audits=tuple(_in_doubt(audit, gaps) for audit in audits),
+            audits=tuple(_with_gaps(audit, gaps) for audit in audits),
             errors=errors,
             status=self.status,
             exit_code=code,
@@ -148,9 +149,7 @@ class Program:
         audit = replace(audit, application=replace(audit.application, status=self.status))
         if not self.status or self.stopped:
             return audit
-        words = f"{audit.conclusion} The program {status_text(self.status)}."
-        words = words.replace("No fault:", "Inconclusive.")
-        return replace(audit, exit_code=audit.exit_code or 3, conclusion=words)
+        return in_doubt(audit, f"The program {status_text(self.status)}.")
 
     def _doubts(self, sessions: Sequence[CapturedSession], gaps: list[str]) -> Iterator[str]:
         """What keeps the whole from being a pass."""
@@ -166,9 +165,6 @@ class Program:
             yield f"{twins:,} more of the same models and settings were left out."
 
 
-def _in_doubt(audit: Audit, gaps: Sequence[str]) -> Audit:
+def _with_gaps(audit: Audit, gaps: Sequence[str]) -> Audit:
     """Saved reports hold the audits alone, and must not read as a pass where the whole is none."""
-    if audit.exit_code or not gaps:
-        return audit
-    words = audit.conclusion.replace("No fault:", "Inconclusive.")
-    return replace(audit, exit_code=3, conclusion=" ".join([words, *gaps]))
+    return in_doubt(audit, *gaps) if gaps and not audit.exit_code else audit

@@ -200,5 +200,5 @@ def _notes(runner: Runner, case: Case, seen: Judgement) -> Iterator[str]:
         if target.converts and target.traits.is_cpu:
             yield "the CPU provider computes most fp16 operators in fp32, so a GPU can be worse"
         if target.precision == "fp16" and not target.converts and is_exact:
-            yield "it is as exact as fp32, so the provider may not have used fp16 on these nodes"
+            yield "it is as exact as fp32, so the runtime may not have used fp16 on these nodes"
     yield from run.notes if run.outputs else ()
