@@ -51,6 +51,7 @@ class Traits(Struct, frozen=True):
     converts: bool = False  # it has no fp16 switch, so the model is converted
     narrow_sums: bool = False  # in fp16 it also accumulates in fp16
     picks_kernels: bool = False  # the quickest, which may do that, or approximate more coarsely
+    lacks_float64: bool = False  # it computes that type as it does float32
     compiles: bool = False  # it makes one kernel of many nodes, in ways that cannot be seen
     tunes: bool = False  # it picks its kernels by timing them, on shapes that it is told
     cache_suffix: str = ""  # of the files in its engine cache

@@ -14,7 +14,7 @@ from epaudit.explain.experiments import Experiments
 from epaudit.judge import Case, Judgement, answered, judge
 from epaudit.model import forms, graph
 from epaudit.model.halving import widened
-from epaudit.model.misreadings import IN_INT32, best_boxes_only, omissions
+from epaudit.model.misreadings import BOXES_BY_SCORE, IN_INT32, best_boxes_only, omissions
 from epaudit.model.rewrites import Rewrite
 from epaudit.records import Verdict
 
@@ -66,6 +66,9 @@ def _guesses(tests: Experiments) -> Iterator[tuple[str, Cure]]:
         for count in _MOST_BOXES if op == "NonMaxSuppression" else ():
             edit = best_boxes_only(count)
             yield op, guess("limit", f"only looks at {edit.words}", "with no others", edit)
+        if op == "NonMaxSuppression":
+            claim = "lists the boxes by score, and not class by class"
+            yield op, guess("order", claim, "in that order", BOXES_BY_SCORE)
     types = {dtypes.get(value) for node in nodes for value in (*node.input, *node.output)}
     if "float64" in types:
         in_single = partial(widened, store=tests.runner.store, types=[TensorProto.DOUBLE])

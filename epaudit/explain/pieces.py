@@ -22,7 +22,7 @@ from epaudit.base.subsets import salvaged
 from epaudit.explain.cuts import Cuts
 from epaudit.judge.draws import GraphDraws
 from epaudit.judge.envelope import Envelope
-from epaudit.judge.limits import NO_LIMITS, Limits
+from epaudit.judge.limits import NO_LIMITS
 from epaudit.judge.output import judge_outputs
 from epaudit.judge.spread import is_continuous
 from epaudit.model import graph
@@ -60,7 +60,7 @@ class Pieces:
         side = Side(cutter, runner.dtypes(network))
         pairing = Pairing(side, side, {name: name for name in (*taps, *cutter.needs(nodes))})
         pieces = cls(runner, network, pairing, values)
-        pieces.limits = Limits(any_kernels=target.traits.picks_kernels)
+        pieces.limits = NO_LIMITS.on(target.traits)
         return pieces
 
     @property

@@ -119,7 +119,8 @@ def judge_calls(
     `quick` is as `judge_outputs` takes it.
     """
     expected, rounding = reference.by_sample, limits.coarsest(target.target.rounding)
-    limits = replace(limits, any_kernels=partial or target.target.traits.picks_kernels)
+    limits = limits.on(target.target.traits)
+    limits = replace(limits, any_kernels=partial or limits.any_kernels)
     limits = replace(limits, quantised=limits.quantised or target.target.is_int8)
     worst: dict[str, tuple[OutputResult, int]] = {}
     scores: dict[Path, Score] = {}

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from msgspec import Struct
 
-from epaudit.base import EpauditError, listed
+from epaudit.backends.target import Traits
+from epaudit.base import EpauditError, listed, replace
 from epaudit.base.parsing import EVERY_OUTPUT
 from epaudit.judge import margins
 from epaudit.model.values import Array
@@ -23,7 +24,12 @@ class Limits(Struct, frozen=True):
     stored_in: Rounding = "fp32"  # of a converted copy
     quantised: bool = False  # it is, and its original is not
     any_kernels: bool = False  # the target may add up in fp16, or approximate more coarsely
+    lacks_float64: bool = False  # so an output of that type may be as coarse as any other
     logits: bool = False  # a shift of a whole row changes nothing, so it makes no error too large
+
+    def on(self, traits: Traits) -> "Limits":
+        """With what such a runtime may do."""
+        return replace(self, any_kernels=traits.picks_kernels, lacks_float64=traits.lacks_float64)
 
     def coarsest(self, rounding: Rounding) -> Rounding:
         return min((rounding, self.stored_in), key=lambda each: sum(margins.BITS[each][:4]))

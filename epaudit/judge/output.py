@@ -140,9 +140,12 @@ class _Pair:
     def by_rounding(
         self, envelope: Envelope, call: Call, limits: Limits, quick: bool, settles: bool
     ) -> OutputResult:
-        evidence = self._evidence(envelope, self.rounding)
+        narrowed = limits.lacks_float64 and name_of(self.expected.array) == "float64"
+        evidence = self._evidence(envelope, self.rounding, narrowed)
         evidence.gather(call, quick, settles)
         result = self.by_evidence(evidence)
+        if narrowed:
+            return result
         if limits.any_kernels and result.verdict.fault and result.symptom == "values":
             result = self._by_quicker_kernels(envelope, call) or result
         is_plain = isinstance(self.expected_value, np.ndarray) and self.error.continuous
@@ -150,8 +153,9 @@ class _Pair:
             return result
         return self._by_exact_values(envelope, call) or result
 
-    def _evidence(self, envelope: Envelope, rounding: Rounding) -> Evidence:
-        return Evidence(self.name, self.expected, self.got, self.error, envelope, rounding)
+    def _evidence(self, envelope: Envelope, rounding: Rounding, narrowed: bool = False) -> Evidence:
+        sides = self.expected, self.got
+        return Evidence(self.name, *sides, self.error, envelope, rounding, narrowed)
 
     def _by_quicker_kernels(self, envelope: Envelope, call: Call) -> OutputResult | None:
         """Their envelope is wide enough to hide a fault, so the error must lie well within it."""

@@ -93,8 +93,24 @@ def best_boxes_only(count: int) -> Rewrite:
         lowest = build.constant([np.finfo(dtype).min], dtype)
         kept = build.op("Where", build.op("Less", scores, last), lowest, scores)
         stated = {each.name: each.i for each in node.attribute}
-        return build.op(
-            node.op_type, boxes, kept, *others[:2], others[2] or lowest, output="", **stated
-        )
+        return build.op(node.op_type, boxes, kept, *others[:2], others[2] or lowest, **stated)
 
     return in_form(f"the best {count:,} boxes", "NonMaxSuppression", form)
+
+
+def _boxes_by_score(build: Builder, node: NodeProto, dtype: str) -> str:
+    """TopK leaves equal keys in their order, so the second sort keeps the order of the first."""
+
+    def sorted_by(rows: str, keys: str) -> str:
+        build.op("TopK", keys, build.op("Shape", keys))
+        build.nodes[-1].output.append(order := build.fresh())
+        return build.op("Gather", rows, order)
+
+    stated = {each.name: each.i for each in node.attribute}
+    rows = build.op(node.op_type, *node.input, **stated)
+    rows = sorted_by(rows, build.op("GatherND", node.input[1], rows))
+    items = build.cast(build.op("Gather", rows, build.constant(0, "int64"), axis=1), dtype)
+    return sorted_by(rows, build.op("Neg", items))
+
+
+BOXES_BY_SCORE = in_form("boxes in order of score", "NonMaxSuppression", _boxes_by_score)

@@ -41,6 +41,7 @@ _PLAIN_CAUSES = {
     "narrowed",
     "tactic",
     "limit",
+    "order",
 }
 _CAUSE_WORDS = {
     "range": "a value leaves the range of fp16",

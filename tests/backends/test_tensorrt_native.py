@@ -77,6 +77,19 @@ def test_the_limit_on_boxes_is_named(env):
     assert result.cause.kind == "limit" and "the best 5,000 boxes" in result.cause.summary
 
 
+def test_the_order_of_the_boxes_of_several_classes_is_named(env):
+    model = graphs.model(
+        """(float[1, 6, 4] boxes, float[1, 2, 6] scores) => (int64[n, 3] y) {
+            y = NonMaxSuppression(boxes, scores, most) }""",
+        most=[3],
+    )
+    corners = 4 * np.arange(12, dtype="f").reshape(1, 6, 2)
+    scores = np.random.default_rng(0).random((1, 2, 6), "f")
+    inputs = {"boxes": np.dstack([corners, corners + 2]), "scores": scores}
+    (result,) = compared(model, env, inputs=inputs).results
+    assert result.cause.kind == "order" and "by score" in result.cause.summary
+
+
 @pytest.mark.parametrize(
     ("version", "precision", "flags", "typed"),
     [

@@ -176,8 +176,20 @@ def test_a_mask_and_a_folded_variance_are_no_overflow(env):
     assert epaudit.compare(model, inputs, targets="tensorrt:fp16", env=env).exit_code == 0
 
 
-def test_float64_that_is_computed_in_float32_is_named(env):
-    model = graphs.model("(double[4, 8] x) => (double[4, 8] y) { e = Neg(x) y = Softmax(e) }")
+@pytest.mark.parametrize("op", ["Softmax", "Transpose"])
+def test_float64_that_is_as_exact_as_float32_is_rounding_and_is_noted(env, op):
+    model = graphs.model(f"(double[8, 8] x) => (double[8, 8] y) {{ e = Neg(x) y = {op}(e) }}")
+    inputs = {"x": np.random.default_rng(0).normal(size=(8, 8))}
+    audit = epaudit.compare(model, inputs, targets="tensorrt:fp32", env=env)
+    assert (audit.exit_code, audit.results[0].verdict) == (0, "noise")
+    assert "it has no float64, so y is only as exact as fp32" in audit.results[0].notes
+
+
+def test_float64_that_the_model_needs_is_a_fault_and_is_named(env):
+    model = graphs.model(
+        "(double[4, 8] x) => (double[4, 8] y) { t = Add(x, epoch) r = Abs(t) y = Sub(r, epoch) }",
+        epoch=np.float64(1e5),
+    )
     assert "narrows float64 to float32" in result_of(model, env, samples=1).cause.summary
 
 

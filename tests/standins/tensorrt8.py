@@ -46,7 +46,13 @@ def misread(path):
             graph.initializer.extend(
                 numpy_helper.from_array(np.array(each), f"bound {each}") for each in bounds
             )
-            then(node, "Slice", *(f"bound {each}" for each in bounds))
+            last = then(node, "Slice", *(f"bound {each}" for each in bounds))
+            rows = then(last, "Gather", "by score").input[0]  # of a batch of one
+            nodes[-1:-1] = [
+                helper.make_node("GatherND", [node.input[1], rows], ["their scores"]),
+                helper.make_node("Shape", ["their scores"], ["how many"]),
+                helper.make_node("TopK", ["their scores", "how many"], ["sorted", "by score"]),
+            ]
         elif op == "ReduceMean":
             del node.input[1:]
         elif op == "ReduceLogSumExp":
@@ -56,7 +62,7 @@ def misread(path):
             then(node, "Log")
         elif op == "Mul" and kind == TensorProto.INT64:
             then(then(node, "Cast", to=TensorProto.INT32), "Cast", to=kind)
-        elif op == "Softmax" and kind == TensorProto.DOUBLE:
+        elif op in ("Softmax", "Add", "Transpose") and kind == TensorProto.DOUBLE:
             then(then(node, "Cast", to=TensorProto.FLOAT), "Cast", to=kind)
         elif op == "Pow" and kind == TensorProto.FLOAT16 and node.output[0] in outputs:
             # It drops the casts around any other value, as the CPU provider does.

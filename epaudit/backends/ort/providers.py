@@ -92,6 +92,7 @@ class Provider(Struct, frozen=True, dict=True):
             converts=self.converts,
             narrow_sums=self.narrow_sums,
             picks_kernels=bool(self.profiles),
+            lacks_float64=bool(self.profiles),
             compiles=self.compiles,
             tunes=bool(self.profiles),
             cache_suffix=self.cache_suffix,

@@ -25,6 +25,7 @@ _TRAITS = Traits(
     precisions=("fp32", "tf32", "fp16", "bf16"),
     gpu="nvidia",
     picks_kernels=True,
+    lacks_float64=True,
     compiles=True,
     takes_threads=False,
     takes_edits=False,

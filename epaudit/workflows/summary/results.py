@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from epaudit.backends import Run, Runner
-from epaudit.base import replace
+from epaudit.base import replace, some_of
 from epaudit.base.privacy import without_identity
 from epaudit.explain.finding import Check, Finding
 from epaudit.judge import Case, Judgement, margins
@@ -191,6 +191,9 @@ def _notes(runner: Runner, case: Case, seen: Judgement) -> Iterator[str]:
             "the model does not say how it was quantised, so only the size of the error was "
             f"judged, against {margins.UNSTABLE:.0%}; --labels judges its accuracy"
         )
+    doubles = [o.name for o in seen.outputs if o.dtype == "float64" and o.verdict is Verdict.NOISE]
+    if doubles and target.traits.lacks_float64:
+        yield f"it has no float64, so {some_of(doubles, 4)} is only as exact as {target.precision}"
     if run.runtime and run.outputs:
         errors = [output.relative_error for output in seen.outputs if "float" in output.dtype]
         is_exact = errors and all(e is not None and e < margins.FP32_ERROR for e in errors)
