@@ -1,4 +1,4 @@
-"""Finds a target that gives the same each time, where the model is meant to be random."""
+"""Runs a random model as it was given. Everywhere else, its random nodes read fixed values."""
 
 import itertools
 from collections import Counter
@@ -16,8 +16,21 @@ from epaudit.records import OutputResult, Verdict
 _CALLS, _FEW_CALLS = 24, 6  # of a small model, and of any other
 
 
+def with_random_nodes(runner: Runner, case: Case, start: Run) -> Run:
+    """`start`, unless its target cannot run them: fixed values in their place would hide that."""
+    target, proto = start.target, case.tested.source.proto
+    is_as_given = target.traits.takes_edits and not (target.converts or case.script)
+    if start.failure or not (is_as_given and proto and random_nodes(proto)):
+        return start
+    run = runner.run(target.on(case.tested.of(proto)).uncached, Workload(case.workload.calls[:1]))
+    if not (failure := target.backend.diagnosed(runner, run).failure):
+        return start
+    why = f"it does not run the model with its random operators: {failure.message}"
+    return start.skipped(why, failure.fix or "give the random values to the model as an input")
+
+
 def lost_randomness(runner: Runner, case: Case, target: Target) -> list[Finding]:
-    """The model runs as it was given here. Everywhere else, its random nodes read fixed values."""
+    """A target that gives the same each time, where the model is meant to be random."""
     proto = case.tested.source.proto
     if not proto or not (nodes := random_nodes(proto)):
         return []

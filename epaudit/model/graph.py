@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, shape_inference
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -50,6 +50,16 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
 
 def operators_in(model: ModelProto | None) -> set[str]:
     return {node.op_type for node in all_nodes(model.graph)} if model else set()
+
+
+def element_types(model: ModelProto) -> dict[str, int]:
+    """Of the values at any depth, as far as ONNX can infer them."""
+    found: dict[str, int] = {}
+    for scope in all_graphs(shape_inference.infer_shapes(model).graph):
+        declared = (*scope.input, *scope.output, *scope.value_info)
+        found |= {v.name: code for v in declared if (code := v.type.tensor_type.elem_type)}
+        found |= {tensor.name: tensor.data_type for tensor in scope.initializer}
+    return found
 
 
 def attribute(node: NodeProto, name: str) -> AttributeProto | None:

@@ -57,6 +57,7 @@ def derandomized(model: ModelProto, seed: int) -> ModelProto:
 class _Fixing:
     def __init__(self, build: Builder, generator: np.random.Generator) -> None:
         self.build, self.generator = build, generator
+        self.types = graph.element_types(build.model)
 
     def scope(self, scope: GraphProto) -> None:
         outer, self.build.nodes = self.build.nodes, []
@@ -86,6 +87,8 @@ class _Fixing:
         return self._filled(self.build.op("Shape", value), self.generator.random(_POOL))
 
     def _cast_like(self, value: str, model: str) -> str:
+        if code := self.types.get(model):  # TensorRT 8 has no CastLike
+            return self.build.cast(value, type_name(code))
         if self.build.opset >= 15:
             return self.build.op("CastLike", value, model)
         return self.build.cast(value, "float32")

@@ -17,6 +17,7 @@ from epaudit.explain.exports.examination import with_export
 from epaudit.explain.finding import Check, Gaps, IsNews
 from epaudit.explain.loops.steps import examine_loop
 from epaudit.explain.mending import set_right
+from epaudit.explain.randomness import with_random_nodes
 from epaudit.judge import Case, Judgement, judge
 from epaudit.judge.bounded import check_bounds
 from epaudit.judge.checks import run_on
@@ -99,7 +100,7 @@ def _checked(runner: Runner, case: Case, alone: bool, asked: Target, leave: Leav
         start = asked.backend.ready(runner, asked.on(case.tested))
         if case.workload.concurrency > 1 and not (start.failure or asked.traits.takes_threads):
             start = start.skipped("it is called from one thread", "leave out --concurrency")
-        if start.failure:
+        if (start := with_random_nodes(runner, case, start)).failure:
             found = Check(asked, Judgement(_diagnosed(runner, start)))
         else:
             target, calls = start.target, case.workload.samples

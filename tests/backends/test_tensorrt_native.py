@@ -67,6 +67,14 @@ def test_weights_in_another_file_are_found(env, tmp_path):
     assert (result.verdict.clean, result.nodes_checked) == (True, 1)
 
 
+@pytest.mark.parametrize(("lacks", "code"), [("Bernoulli", 3), ("CastLike", 0)])
+def test_a_random_model_is_held_to_its_own_operators(standin, lacks, code):
+    model = graphs.model("(float[64] x) => (float[64] y) { p = Sigmoid(x) y = Bernoulli(p) }", 15)
+    audit = compared(model, standin(tensorrt="8.6.0", lacks=[lacks]), quick=True)
+    assert audit.exit_code == code
+    assert ("refuses the node y (Bernoulli)" in audit.results[0].reason) == bool(code)
+
+
 def test_the_limit_on_boxes_is_named(env):
     corners = 4 * np.indices((80, 80), np.float32).reshape(2, -1).T
     inputs = {

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from onnx import ModelProto, NodeProto, TensorProto, shape_inference
+from onnx import ModelProto, NodeProto, TensorProto
 
 from epaudit.backends.target import Profile, Target
 from epaudit.base import EpauditError, replace, shape_text, suggestion
@@ -153,18 +153,8 @@ def layer_name(node: NodeProto) -> str:
     return node.name or f"node_of_{node.output[0]}"
 
 
-def element_types(model: ModelProto) -> dict[str, int]:
-    """Of the values at any depth, as far as ONNX can infer them."""
-    found: dict[str, int] = {}
-    for scope in graph.all_graphs(shape_inference.infer_shapes(model).graph):
-        declared = (*scope.input, *scope.output, *scope.value_info)
-        found |= {v.name: code for v in declared if (code := v.type.tensor_type.elem_type)}
-        found |= {tensor.name: tensor.data_type for tensor in scope.initializer}
-    return found
-
-
 def _wide_nodes(model: ModelProto) -> list[str]:
-    types = element_types(model)
+    types = graph.element_types(model)
     return [
         layer_name(node)
         for node in graph.all_nodes(model.graph)

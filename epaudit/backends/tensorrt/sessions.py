@@ -98,7 +98,7 @@ def _declared(target: Target, file: Path) -> tuple[ModelProto, Path]:
         return target.network.graph, file
     model = onnx.load(file, load_external_data=False)
     if untyped := [value for value in model.graph.output if not value.HasField("type")]:
-        types = flag.element_types(model)
+        types = graph.element_types(model)
         for value in untyped:
             value.type.tensor_type.elem_type = types.get(value.name, TensorProto.FLOAT)
         (file := file.with_suffix(".typed.onnx")).write_bytes(model.SerializeToString())
