@@ -14,7 +14,13 @@ from epaudit.explain.experiments import Experiments
 from epaudit.judge import Case, Judgement, answered, judge
 from epaudit.model import forms, graph
 from epaudit.model.halving import widened
-from epaudit.model.misreadings import BOXES_BY_SCORE, IN_INT32, best_boxes_only, omissions
+from epaudit.model.misreadings import (
+    BOXES_BY_SCORE,
+    IN_INT32,
+    NO_INTEGERS,
+    best_boxes_only,
+    omissions,
+)
 from epaudit.model.rewrites import Rewrite
 from epaudit.records import Verdict
 
@@ -60,6 +66,8 @@ def _guesses(tests: Experiments) -> Iterator[tuple[str, Cure]]:
         op = node.op_type
         for edit in omissions(node, graph.opset(model)):
             yield op, guess("ignored", f"ignores {edit.words}", "with that left out", edit)
+        if op == "Constant" and node.attribute[0].name in ("value_int", "value_ints"):
+            yield op, guess("ignored", f"ignores {NO_INTEGERS.words}", "without them", NO_INTEGERS)
         if naive := forms.naive(op):
             claim = f"computes {op} as {naive.words}, which overflows"
             yield op, guess("formula", claim, "by that formula", naive)

@@ -1,11 +1,11 @@
 """Other ways to write an operator: naive ones that overflow, and equal ones that avoid a fault."""
 
 import numpy as np
-from onnx import NodeProto
+from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from epaudit.model import graph
 from epaudit.model.builder import Builder
-from epaudit.model.rewrites import Form, Rewrite, in_form
+from epaudit.model.rewrites import Dtypes, Form, Rewrite, in_form
 from epaudit.model.weights import to_array
 
 _COMBINING = {b"add": "Add", b"mul": "Mul", b"max": "Max", b"min": "Min"}
@@ -38,7 +38,18 @@ def equal(op: str) -> Rewrite | None:
         return in_form(f"write {op} as relu(x) + log(1 + exp(-|x|))", op, _stable_softplus)
     if op == "ScatterND":
         return in_form(f"write {op}'s reduction as a GatherND and a plain {op}", op, _gathered)
+    if op == "Constant":
+        return Rewrite(f"write the integers of each {op} as a tensor", _as_tensors)
     return None
+
+
+def _as_tensors(model: ModelProto, dtypes: Dtypes) -> ModelProto:
+    copy = graph.copy_of(model)
+    for node in (each for each in graph.all_nodes(copy.graph) if each.op_type == "Constant"):
+        if (own := node.attribute[0]).name in ("value_int", "value_ints"):
+            tensor = numpy_helper.from_array(np.array(helper.get_attribute_value(own), np.int64))
+            own.CopyFrom(helper.make_attribute("value", tensor))
+    return copy
 
 
 def _reduced(

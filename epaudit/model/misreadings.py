@@ -48,6 +48,19 @@ def _without(words: str, op: str, left_out: Collection[str | int]) -> Rewrite:
     return Rewrite(words, edit)
 
 
+def _without_integers(model: ModelProto, dtypes: Dtypes) -> ModelProto:
+    """TensorRT 8 reads these attributes as floats, and so finds 0, or an empty list."""
+    copy = graph.copy_of(model)
+    for node in (each for each in graph.all_nodes(copy.graph) if each.op_type == "Constant"):
+        node.attribute[0].ClearField("ints")
+        if node.attribute[0].name == "value_int":
+            node.attribute[0].i = 0
+    return _undeclared(copy)
+
+
+NO_INTEGERS = Rewrite("the numbers in a Constant's 'value_int' and 'value_ints'", _without_integers)
+
+
 def _undeclared(model: ModelProto) -> ModelProto:
     """Its values may have other shapes now."""
     model.graph.ClearField("value_info")

@@ -41,6 +41,8 @@ def misread(path):
             raise RuntimeError("TensorRT EP failed to create engine from network")
         if op == "ScatterND":
             del node.attribute[:]
+        elif op == "Constant" and node.attribute[0].name == "value_int":
+            node.attribute[0].i = 0
         elif op == "NonMaxSuppression":
             bounds = ([0], [5000])
             graph.initializer.extend(
