@@ -166,7 +166,8 @@ def _classified(test: NodeTest, case: Case, each: Check) -> Counted:
     right = all_close(suite, ours, test.rtol, test.atol, _SLIGHT) and all_close(
         suite, theirs, test.rtol, test.atol, slack
     )
-    if all(getattr(value, "dtype", None) == np.float64 for value in suite.values()):
+    is_double = all(getattr(value, "dtype", None) == np.float64 for value in suite.values())
+    if is_double and not target.traits.lacks_float64:
         is_exact = [all_close(suite, each, _DOUBLE, _DOUBLE) for each in (ours, theirs)]
         right &= is_exact != [True, False]
     rejected = [str(t) for t in TOLERANCES if right and not all_close(ours, theirs, t, t)]

@@ -144,6 +144,12 @@ def test_a_call_that_a_release_does_not_take_is_no_fault_of_its(standin):
     assert (audit.exit_code, "incompatible function" in audit.results[0].reason) == (3, True)
 
 
+def test_a_library_that_one_operator_needs_is_no_fault_of_its_node(standin):
+    said = "Unable to open library: libnvinfer_vc_plugin.so.8 due to: No such file or directory"
+    audit = compared(graphs.layers(), standin(tensorrt="8.6.0", cannot_build=said, op="Softsign"))
+    assert audit.exit_code == 3 and "needs libnvinfer_vc_plugin.so.8" in audit.results[0].reason
+
+
 def test_a_build_that_fails_on_one_node_is_a_fault(standin):
     env = standin(tensorrt="8.6.0", cannot_build="no implementation", op="Softsign")
     (result,) = compared(graphs.layers(), env).results

@@ -135,6 +135,9 @@ class TensorRT(Backend):
         if run.target.traits.takes_edits and (broken := start_failure(runner, run.target)):
             fix = next(words for sign, words in _BROKEN if re.search(sign, broken.message))
             return run.skipped(f"it fails on any model: {broken.message}", fix)
+        if library := re.search(r"Unable to open library: (\S+)", failure.message):
+            why = f"it needs {library[1]} for this model, and cannot open it"
+            return run.skipped(why, "install a TensorRT that has all of its libraries")
         if failure.kind in _OUR_OWN:
             why = f"epaudit has called this TensorRT wrongly ({failure.kind}: {failure.message})"
             return run.skipped(why, "please report it, with the output of `epaudit env`")
