@@ -7,7 +7,7 @@ from epaudit.backends import Cure, Run, Runner, Target, Workload
 from epaudit.backends.worker import wire
 from epaudit.base import replace
 from epaudit.explain.finding import Finding
-from epaudit.judge import Case, Judgement
+from epaudit.judge import Case, Judgement, judge
 from epaudit.judge.draws import unsteady
 from epaudit.judge.judgement import Score
 from epaudit.model.randomness import random_nodes
@@ -27,6 +27,21 @@ def with_random_nodes(runner: Runner, case: Case, start: Run) -> Run:
         return start
     why = f"it does not run the model with its random operators: {failure.message}"
     return start.skipped(why, failure.fix or "give the random values to the model as an input")
+
+
+def unless_random(runner: Runner, case: Case, given: Judgement) -> Judgement:
+    """The user's own outputs were made with other draws, so they are not wrong for differing.
+
+    They can still be judged where the draws change nothing, as with a noise that is scaled by 0.
+    """
+    proto = case.tested.source.proto
+    if given.verdict.clean or not (proto and random_nodes(proto)):
+        return given
+    drawn = runner.run(case.tested.of(proto).reference, given.run.workload)
+    if not drawn.failure and judge(runner, case, drawn).verdict.clean:
+        return given
+    why = "the model draws random numbers, so no two runs of it agree"
+    return Judgement(given.run.skipped(why, "give the random values to the model as an input"))
 
 
 def lost_randomness(runner: Runner, case: Case, target: Target) -> list[Finding]:

@@ -17,7 +17,7 @@ from epaudit.explain.exports.examination import with_export
 from epaudit.explain.finding import Check, Gaps, IsNews
 from epaudit.explain.loops.steps import examine_loop
 from epaudit.explain.mending import set_right
-from epaudit.explain.randomness import with_random_nodes
+from epaudit.explain.randomness import unless_random, with_random_nodes
 from epaudit.judge import Case, Judgement, judge
 from epaudit.judge.bounded import check_bounds
 from epaudit.judge.checks import run_on
@@ -59,7 +59,8 @@ def audit(
         done |= {each.target.label: each for each in found}
     checks = [done[target.label] for target in targets]
     for run in case.given:
-        checks.append(Check(run.target, judge(runner, case, run, partial=True), is_given=True))
+        seen = unless_random(runner, case, judge(runner, case, run, partial=True))
+        checks.append(Check(run.target, seen, is_given=True))
     examine = examine_loop if case.script else examine_copy if case.copy else examine_graph
     is_broken = case is source  # the reference cannot run the graph on any input
     checks, gaps = (

@@ -133,6 +133,22 @@ def test_a_target_that_is_no_longer_random_is_a_fault(session):
         assert result.culprit.optimizers == ("EliminateDropout",)
 
 
+@pytest.mark.parametrize(
+    ("scale", "off", "verdict", "code"),
+    [(1, 0, "skipped", 3), (0, 0, "identical", 0), (0, 1, "diverged", 1)],
+)
+def test_given_outputs_are_judged_only_where_no_draw_changes_them(scale, off, verdict, code):
+    model = graphs.model(
+        """(float[64] x) => (float[64] y) {
+            r = RandomNormalLike(x) noise = Mul(r, scale) y = Add(x, noise) }""",
+        scale=np.float32(scale),
+    )
+    x = graphs.normal(64)
+    y = x + scale * graphs.normal(64, seed=1) + off
+    audit = epaudit.compare(model, {"x": x}, outputs={"y": y}, targets="cpu")
+    assert (audit.results[-1].verdict, audit.exit_code) == (verdict, code)
+
+
 def test_a_culprit_among_random_nodes_has_the_users_name(standin):
     model = graphs.model("(float[64] x) => (float[64] y) { r = RandomNormalLike(x) y = Add(x, r) }")
     env = standin(fault="is wrong", op="Gather", factor=2)
