@@ -39,7 +39,8 @@ def rounding_graph(
         rewrite = rounded(network.graph, dtypes, slots, bits, off_grid)
         return rewrite, network.rewrite(rewrite.model)
 
-    rewrite, target = network.once((Rounded, bits.total, bits.underflows, off_grid), written)
+    key = Rounded, bits.total, bits.underflows, bits.narrows, off_grid
+    rewrite, target = network.once(key, written)
     return target, runner.save(rewrite.controls(bits, step))
 
 

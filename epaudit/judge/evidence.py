@@ -11,7 +11,6 @@ from epaudit.judge.excess import Excess, Floor, Moved, continuous_excess, discre
 from epaudit.judge.integers import NearTies
 from epaudit.judge.parts import Local, Parts, distance
 from epaudit.judge.spread import Flat, Spread, flatten, measure
-from epaudit.model.operators import CONTRACTIONS
 from epaudit.model.rounding import APPROXIMATION, DOUBLE_BITS, Step
 from epaudit.model.values import FP16_TINY, SMALLEST_NORMAL, Array, name_of
 from epaudit.records import Rounding
@@ -20,9 +19,7 @@ from epaudit.records import Rounding
 class Evidence:
     """After `gather`: the excess of the output as a `whole`, and the worst `local` one.
 
-    `breaks` says that rounding too changes its shape, or where it is finite. An output that is
-    `narrowed` is float64 that was computed as float32. It gets the floor of that, but the envelope
-    stays that of float64, so a loss that the model magnifies is still a fault.
+    `breaks` says that rounding too changes its shape, or where it is finite.
     """
 
     def __init__(
@@ -33,10 +30,9 @@ class Evidence:
         error: Spread,
         envelope: Envelope,
         rounding: Rounding,
-        narrowed: bool = False,
     ) -> None:
         self.name, self.expected, self.got, self.error = name, expected, got, error
-        self.envelope, self.rounding, self.narrowed = envelope, rounding, narrowed
+        self.envelope, self.rounding = envelope, rounding
         self.basis: Literal["floor", "envelope", "fallback"] = "floor"
         self.whole, self.local, self.breaks = Excess(0, "norm", 0, 0), Local(0), False
         self._moves: list[Moved] = []
@@ -164,10 +160,9 @@ class Evidence:
 
     def _floor(self) -> Floor:
         contraction, other, *_ = margins.BITS[self.rounding]
-        if self.narrowed:
-            contracts = not self.envelope.operators.isdisjoint(CONTRACTIONS)
-            return Floor(2.0 ** -(contraction if contracts else other))
         dtype = name_of(self.expected.array)
+        if dtype == "float64" and margins.BITS[self.rounding].narrows:
+            dtype = "float32"
         own = margins.OUTPUT_BITS.get(dtype, other)
         relative = 2.0 ** -(DOUBLE_BITS if dtype == "float64" else min(own, other))
         if self.basis == "fallback":

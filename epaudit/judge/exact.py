@@ -11,7 +11,7 @@ from epaudit.model.exactness import marked, sources
 from epaudit.model.values import FP16_TINY, SMALLEST_NORMAL, Array, is_float
 from epaudit.records import THRESHOLD, Rounding
 
-_NARROW = "fp16", "fp16 sums", "bf16"
+_NARROW = "fp16", "fp16 sums", "bf16", *margins.NARROWED.values()
 
 
 def wrong_places(
@@ -19,8 +19,8 @@ def wrong_places(
 ) -> Array:
     """Their positions in the flattened output.
 
-    A target of 16 bits may store such a value in those, unless all are whole numbers. One that a
-    near-tie picks from elsewhere is excused, as an integer would be.
+    A target may store such a value in its own narrower type, unless all are whole numbers. One
+    that a near-tie picks from elsewhere is excused, as an integer would be.
     """
     mask, nowhere = _untouched(envelope, name, call), np.empty(0, int)
     if mask is None or mask.size not in (1, expected.size):

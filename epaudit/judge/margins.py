@@ -43,6 +43,15 @@ BITS: dict[Rounding, Bits] = {
     "tf32 quick": Bits(11, 20, 24, tanh=2.0**-16),
 }
 
+# How a target that has no float64 rounds that type, at each precision.
+NARROWED: dict[Rounding, Rounding] = {
+    "fp32": "fp32 narrowed",
+    "tf32": "tf32 narrowed",
+    "fp16": "fp16 narrowed",
+    "bf16": "bf16 narrowed",
+}
+BITS |= {name: BITS[plain]._replace(narrows=True) for plain, name in NARROWED.items()}
+
 # What a target that picks the quickest kernels may have done, at each precision.
 QUICKER_KERNELS: dict[Rounding, tuple[Rounding, str]] = {
     "fp32": ("fp32 quick", "has the GPU's quick tanh"),

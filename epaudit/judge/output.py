@@ -140,12 +140,11 @@ class _Pair:
     def by_rounding(
         self, envelope: Envelope, call: Call, limits: Limits, quick: bool, settles: bool
     ) -> OutputResult:
-        narrowed = limits.lacks_float64 and name_of(self.expected.array) == "float64"
-        evidence = self._evidence(envelope, self.rounding, narrowed)
+        if limits.lacks_float64 and self._is_as_exact_as_its_precision():
+            self.rounding = margins.NARROWED.get(self.rounding, self.rounding)
+        evidence = self._evidence(envelope, self.rounding)
         evidence.gather(call, quick, settles)
         result = self.by_evidence(evidence)
-        if narrowed:
-            return result
         if limits.any_kernels and result.verdict.fault and result.symptom == "values":
             result = self._by_quicker_kernels(envelope, call) or result
         is_plain = isinstance(self.expected_value, np.ndarray) and self.error.continuous
@@ -153,9 +152,13 @@ class _Pair:
             return result
         return self._by_exact_values(envelope, call) or result
 
-    def _evidence(self, envelope: Envelope, rounding: Rounding, narrowed: bool = False) -> Evidence:
-        sides = self.expected, self.got
-        return Evidence(self.name, *sides, self.error, envelope, rounding, narrowed)
+    def _is_as_exact_as_its_precision(self) -> bool:
+        """Of float64. A larger error shows that the model needs that type, and stays a fault."""
+        usual = margins.THRESHOLD * 2.0 ** -margins.BITS[self.rounding].contraction
+        return name_of(self.expected.array) == "float64" and (self.relative or math.inf) <= usual
+
+    def _evidence(self, envelope: Envelope, rounding: Rounding) -> Evidence:
+        return Evidence(self.name, self.expected, self.got, self.error, envelope, rounding)
 
     def _by_quicker_kernels(self, envelope: Envelope, call: Call) -> OutputResult | None:
         """Their envelope is wide enough to hide a fault, so the error must lie well within it."""

@@ -64,6 +64,7 @@ class Bits(NamedTuple):
     total: int = 24  # on the results of sums of products, where the sums themselves are narrow
     underflows: bool = False  # small values lose their bits, as in float16
     tanh: float = APPROXIMATION  # its absolute error
+    narrows: bool = False  # float64 is rounded as float32 is
 
 
 class Step(NamedTuple):
@@ -126,7 +127,7 @@ def rounded(
     bits: Bits,
     off_grid: bool,
 ) -> Rounded:
-    """It serves all `Bits` with the same `total` and `underflows`.
+    """It serves all `Bits` with the same `total`, `underflows` and `narrows`.
 
     `off_grid` is for inputs that are rounded already: they move all the same.
     """
@@ -221,7 +222,7 @@ class _Rewrite:
 
     def _round(self, name: str, contraction: bool, off_grid: bool, most: int) -> str:
         build, dtype = self.build, self.dtypes[name]
-        if dtype == "float64":
+        if dtype == "float64" and not self.bits.narrows:
             return self._round_double(name, off_grid)
         varies = name in self.varying
         splitter = self.contraction if contraction else self.other if varies else self.constant

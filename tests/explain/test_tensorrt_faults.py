@@ -185,11 +185,28 @@ def test_a_mask_and_a_folded_variance_are_no_overflow(env):
 
 @pytest.mark.parametrize("op", ["Softmax", "Transpose"])
 def test_float64_that_is_as_exact_as_float32_is_rounding_and_is_noted(env, op):
-    model = graphs.model(f"(double[8, 8] x) => (double[8, 8] y) {{ e = Neg(x) y = {op}(e) }}")
+    model = graphs.model(f"(double[8, 8] x) => (double[8, 8] y) {{ y = {op}(x) }}")
     inputs = {"x": np.random.default_rng(0).normal(size=(8, 8))}
     audit = epaudit.compare(model, inputs, targets="tensorrt:fp32", env=env)
     assert (audit.exit_code, audit.results[0].verdict) == (0, "noise")
     assert "it has no float64, so y is only as exact as fp32" in audit.results[0].notes
+
+
+def test_ids_that_only_float64_holds_are_not_rounding(standin):
+    model = graphs.model("(double[2, 4] x) => (double[4, 2] y) { y = Transpose(x) }")
+    ids = {"x": 2.0**30 + np.arange(8).reshape(2, 4)}
+    assert result_of(model, standin(misreads=True), ids).cause.kind == "narrowed"
+
+
+@pytest.mark.parametrize(("precision", "verdict"), [("tf32", "noise"), ("fp32", "diverged")])
+def test_a_product_of_float64_is_held_to_the_targets_precision(standin, precision, verdict):
+    model = graphs.model(
+        "(double[64, 64] x) => (double[64, 64] y) { y = MatMul(x, w) }",
+        w=normal(64, 64).astype(float),
+    )
+    target, env = f"tensorrt:{precision}", standin(misreads=True)
+    audit = epaudit.compare(model, targets=target, env=env, samples=1, explain=False)
+    assert audit.results[0].verdict == verdict
 
 
 def test_float64_that_the_model_needs_is_a_fault_and_is_named(env):

@@ -66,6 +66,10 @@ def misread(path):
             then(then(node, "Cast", to=TensorProto.INT32), "Cast", to=kind)
         elif op in ("Softmax", "Add", "Transpose") and kind == TensorProto.DOUBLE:
             then(then(node, "Cast", to=TensorProto.FLOAT), "Cast", to=kind)
+        elif op == "MatMul" and kind == TensorProto.DOUBLE:  # to TF32's bits, at any precision
+            cut = [helper.make_node("Cast", node.input[:1], ["short"], to=TensorProto.FLOAT16)]
+            nodes[-1:-1] = [*cut, helper.make_node("Cast", ["short"], ["long"], to=kind)]
+            node.input[0] = "long"
         elif op == "Pow" and kind == TensorProto.FLOAT16 and node.output[0] in outputs:
             # It drops the casts around any other value, as the CPU provider does.
             wide = then(then(node, "Cast", to=TensorProto.FLOAT), "Mul", constant(2.0**112))
