@@ -14,19 +14,20 @@ from epaudit.model.randomness import random_nodes
 from epaudit.records import OutputResult, Verdict
 
 _CALLS, _FEW_CALLS = 24, 6  # of a small model, and of any other
+_AS_AN_INPUT = "give the random values to the model as an input"
 
 
-def with_random_nodes(runner: Runner, case: Case, start: Run) -> Run:
-    """`start`, unless its target cannot run them: fixed values in their place would hide that."""
-    target, proto = start.target, case.tested.source.proto
+def with_random_nodes(runner: Runner, case: Case, seen: Judgement) -> Judgement:
+    """Skipped, if its target cannot run them: the fixed values in their place have hidden that."""
+    target, proto = seen.run.target, case.tested.source.proto
     is_as_given = target.traits.takes_edits and not (target.converts or case.script)
-    if start.failure or not (is_as_given and proto and random_nodes(proto)):
-        return start
+    if seen.failure or seen.verdict.fault or not (is_as_given and proto and random_nodes(proto)):
+        return seen
     run = runner.run(target.on(case.tested.of(proto)).uncached, Workload(case.workload.calls[:1]))
     if not (failure := target.backend.diagnosed(runner, run).failure):
-        return start
+        return seen
     why = f"it does not run the model with its random operators: {failure.message}"
-    return start.skipped(why, failure.fix or "give the random values to the model as an input")
+    return Judgement(seen.run.skipped(why, failure.fix or _AS_AN_INPUT))
 
 
 def unless_random(runner: Runner, case: Case, given: Judgement) -> Judgement:
@@ -37,11 +38,12 @@ def unless_random(runner: Runner, case: Case, given: Judgement) -> Judgement:
     proto = case.tested.source.proto
     if given.verdict.clean or not (proto and random_nodes(proto)):
         return given
-    drawn = runner.run(case.tested.of(proto).reference, given.run.workload)
+    again = Workload(given.run.workload.calls * _FEW_CALLS)  # one draw may agree by chance
+    drawn = runner.run(case.tested.of(proto).reference, again)
     if not drawn.failure and judge(runner, case, drawn).verdict.clean:
         return given
     why = "the model draws random numbers, so no two runs of it agree"
-    return Judgement(given.run.skipped(why, "give the random values to the model as an input"))
+    return Judgement(given.run.skipped(why, _AS_AN_INPUT))
 
 
 def lost_randomness(runner: Runner, case: Case, target: Target) -> list[Finding]:

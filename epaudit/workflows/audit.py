@@ -101,7 +101,7 @@ def _checked(runner: Runner, case: Case, alone: bool, asked: Target, leave: Leav
         start = asked.backend.ready(runner, asked.on(case.tested))
         if case.workload.concurrency > 1 and not (start.failure or asked.traits.takes_threads):
             start = start.skipped("it is called from one thread", "leave out --concurrency")
-        if (start := with_random_nodes(runner, case, start)).failure:
+        if start.failure:
             found = Check(asked, Judgement(_diagnosed(runner, start)))
         else:
             target, calls = start.target, case.workload.samples
@@ -115,7 +115,7 @@ def _checked(runner: Runner, case: Case, alone: bool, asked: Target, leave: Leav
                 why = "the cache was not used: it holds no engine for this model and these options"
                 fix = "give the precision and -O options that the cache was built with"
                 seen = Judgement(seen.run.skipped(why, fix))
-            found = Check(asked, seen, cache=use, notes=notes)
+            found = Check(asked, with_random_nodes(runner, case, seen), cache=use, notes=notes)
         progress.end(found.verdict)
         return found
 

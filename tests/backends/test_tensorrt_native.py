@@ -75,6 +75,14 @@ def test_a_random_model_is_held_to_its_own_operators(standin, lacks, code):
     assert ("refuses the node y (Bernoulli)" in audit.results[0].reason) == bool(code)
 
 
+def test_a_random_model_that_fails_on_another_node_is_still_a_fault(standin):
+    model = graphs.model(
+        "(float[64] x) => (float[64] y) { r = RandomNormalLike(x) y = Softsign(r) }"
+    )
+    env = standin(tensorrt="8.6.0", cannot_build="no implementation", op="Softsign")
+    assert compared(model, env, quick=True).results[0].verdict == "failed"
+
+
 def test_the_limit_on_boxes_is_named(env):
     corners = 4 * np.indices((80, 80), np.float32).reshape(2, -1).T
     inputs = {
