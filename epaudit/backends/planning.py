@@ -20,7 +20,7 @@ from epaudit.base import EpauditError, replace, suggestion
 from epaudit.model import graph
 from epaudit.model.load import Model
 from epaudit.model.quantisation import quantises
-from epaudit.model.randomness import derandomized, random_nodes
+from epaudit.model.randomness import derandomized
 from epaudit.options import Options
 from epaudit.records import Precision
 
@@ -95,8 +95,9 @@ def plan_network(runner: Runner, model: Model, options: Options) -> Network:
     if spec.precision not in (None, "fp32"):
         raise EpauditError(f"the reference runs at fp32; give --reference {spec.provider}")
     reference = replace(_placed(runner, spec, options), is_reference=True, unoptimised=True)
-    is_random = model.proto and random_nodes(model.proto)
-    proto = derandomized(model.proto, options.seed) if model.proto and is_random else model.proto
+    proto = model.proto
+    if proto and model.random_nodes:
+        proto = derandomized(proto, options.seed)
     return Network(model, proto, reference)
 
 

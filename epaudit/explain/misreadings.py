@@ -66,7 +66,7 @@ def _guesses(tests: Experiments) -> Iterator[tuple[str, Cure]]:
         op = node.op_type
         for edit in omissions(node, graph.opset(model)):
             yield op, guess("ignored", f"ignores {edit.words}", "with that left out", edit)
-        if op == "Constant" and node.attribute[0].name in ("value_int", "value_ints"):
+        if graph.holds_bare_integers(node):
             yield op, guess("ignored", f"ignores {NO_INTEGERS.words}", "without them", NO_INTEGERS)
         if naive := forms.naive(op):
             claim = f"computes {op} as {naive.words}, which overflows"

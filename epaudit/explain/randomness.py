@@ -3,14 +3,13 @@
 import itertools
 from collections import Counter
 
-from epaudit.backends import Cure, Run, Runner, Target, Workload
+from epaudit.backends import Cure, Network, Run, Runner, Target, Workload
 from epaudit.backends.worker import wire
 from epaudit.base import replace
 from epaudit.explain.finding import Finding
 from epaudit.judge import Case, Judgement, judge
 from epaudit.judge.draws import unsteady
 from epaudit.judge.judgement import Score
-from epaudit.model.randomness import random_nodes
 from epaudit.records import OutputResult, Verdict
 
 _CALLS, _FEW_CALLS = 24, 6  # of a small model, and of any other
@@ -19,11 +18,11 @@ _AS_AN_INPUT = "give the random values to the model as an input"
 
 def with_random_nodes(runner: Runner, case: Case, seen: Judgement) -> Judgement:
     """Skipped, if its target cannot run them: the fixed values in their place have hidden that."""
-    target, proto = seen.run.target, case.tested.source.proto
+    target = seen.run.target
     is_as_given = target.traits.takes_edits and not (target.converts or case.script)
-    if seen.failure or seen.verdict.fault or not (is_as_given and proto and random_nodes(proto)):
+    if seen.failure or seen.verdict.fault or not (is_as_given and case.tested.source.random_nodes):
         return seen
-    run = runner.run(target.on(case.tested.of(proto)).uncached, Workload(case.workload.calls[:1]))
+    run = runner.run(target.on(_as_given(case)).uncached, Workload(case.workload.calls[:1]))
     if not (failure := target.backend.diagnosed(runner, run).failure):
         return seen
     why = f"it does not run the model with its random operators: {failure.message}"
@@ -35,11 +34,10 @@ def unless_random(runner: Runner, case: Case, given: Judgement) -> Judgement:
 
     They can still be judged where the draws change nothing, as with a noise that is scaled by 0.
     """
-    proto = case.tested.source.proto
-    if given.verdict.clean or not (proto and random_nodes(proto)):
+    if given.verdict.clean or not case.tested.source.random_nodes:
         return given
     again = Workload(given.run.workload.calls * _FEW_CALLS)  # one draw may agree by chance
-    drawn = runner.run(case.tested.of(proto).reference, again)
+    drawn = runner.run(_as_given(case).reference, again)
     if not drawn.failure and judge(runner, case, drawn).verdict.clean:
         return given
     why = "the model draws random numbers, so no two runs of it agree"
@@ -48,10 +46,9 @@ def unless_random(runner: Runner, case: Case, given: Judgement) -> Judgement:
 
 def lost_randomness(runner: Runner, case: Case, target: Target) -> list[Finding]:
     """A target that gives the same each time, where the model is meant to be random."""
-    proto = case.tested.source.proto
-    if not proto or not (nodes := random_nodes(proto)):
+    if not (nodes := case.tested.source.random_nodes):
         return []
-    network, call = case.tested.of(proto), case.workload.calls[0]
+    network, call = _as_given(case), case.workload.calls[0]
     workload = Workload((call,) * (_CALLS if network.is_small else _FEW_CALLS))
     target, right = target.on(network).uncached, runner.run(network.reference, workload)
     varying = [
@@ -87,6 +84,10 @@ def lost_randomness(runner: Runner, case: Case, target: Target) -> list[Finding]
             cure = target.backend.sharpened(cure, target, tried) or cure
             return [replace(found, cure=cure, remedy=tried(cure.target or target)[1])]
     return [replace(found, cure=Cure("unknown", "none of the changes that were tried cures it"))]
+
+
+def _as_given(case: Case) -> Network:
+    return case.tested.of(case.tested.source.editable_graph())
 
 
 def _distinct(run: Run) -> Counter[str]:

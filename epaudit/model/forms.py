@@ -45,10 +45,10 @@ def equal(op: str) -> Rewrite | None:
 
 def _as_tensors(model: ModelProto, dtypes: Dtypes) -> ModelProto:
     copy = graph.copy_of(model)
-    for node in (each for each in graph.all_nodes(copy.graph) if each.op_type == "Constant"):
-        if (own := node.attribute[0]).name in ("value_int", "value_ints"):
-            tensor = numpy_helper.from_array(np.array(helper.get_attribute_value(own), np.int64))
-            own.CopyFrom(helper.make_attribute("value", tensor))
+    for node in filter(graph.holds_bare_integers, graph.all_nodes(copy.graph)):
+        own = node.attribute[0]
+        tensor = numpy_helper.from_array(np.array(helper.get_attribute_value(own), np.int64))
+        own.CopyFrom(helper.make_attribute("value", tensor))
     return copy
 
 

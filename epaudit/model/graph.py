@@ -62,6 +62,11 @@ def element_types(model: ModelProto) -> dict[str, int]:
     return found
 
 
+def holds_bare_integers(node: NodeProto) -> bool:
+    """Whether it is a Constant that has them as a number or a list, and not as a tensor."""
+    return node.op_type == "Constant" and node.attribute[0].name in ("value_int", "value_ints")
+
+
 def attribute(node: NodeProto, name: str) -> AttributeProto | None:
     return next((found for found in node.attribute if found.name == name), None)
 

@@ -10,10 +10,10 @@ from typing import BinaryIO
 
 from google.protobuf.message import DecodeError
 from msgspec import Struct
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto
 
 from epaudit.base import EpauditError, hub
-from epaudit.model import graph
+from epaudit.model import graph, randomness
 from epaudit.model.functions import inlined
 from epaudit.model.skeleton import INLINE_BYTES, point_at, read_skeleton
 from epaudit.model.values import dtype_of, is_known, type_name
@@ -37,6 +37,10 @@ class Model(Struct, frozen=True, dict=True):
     @cached_property
     def size(self) -> int:
         return sum(file.stat().st_size for file in (self.path, *self.data_files))
+
+    @cached_property
+    def random_nodes(self) -> list[NodeProto]:
+        return randomness.random_nodes(self.proto) if self.proto else []
 
     def editable_graph(self) -> ModelProto:
         if self.proto is None:

@@ -51,7 +51,7 @@ def _without(words: str, op: str, left_out: Collection[str | int]) -> Rewrite:
 def _without_integers(model: ModelProto, dtypes: Dtypes) -> ModelProto:
     """TensorRT 8 reads these attributes as floats, and so finds 0, or an empty list."""
     copy = graph.copy_of(model)
-    for node in (each for each in graph.all_nodes(copy.graph) if each.op_type == "Constant"):
+    for node in filter(graph.holds_bare_integers, graph.all_nodes(copy.graph)):
         node.attribute[0].ClearField("ints")
         if node.attribute[0].name == "value_int":
             node.attribute[0].i = 0

@@ -17,7 +17,6 @@ from epaudit.judge import Case, Judgement, judge
 from epaudit.judge.answers.tasks import Answers
 from epaudit.judge.spread import flatten, measure
 from epaudit.judge.suspects import png_of
-from epaudit.model.randomness import random_nodes
 from epaudit.options import Options
 from epaudit.programs.kept import KeptCall, KeptSession
 from epaudit.programs.mixups.places import picture_of
@@ -108,7 +107,7 @@ class _Both:
     def their_outputs(self, target: Target) -> Check | None:
         """Held to this program's model, on their own inputs."""
         got = {call: call.outputs for call in self._theirs if call.outputs}
-        if not got or ((proto := self._model.source.proto) and random_nodes(proto)):
+        if not got or self._model.source.random_nodes:
             return None
         return Check(target, self._judged(target, got), is_given=True)
 

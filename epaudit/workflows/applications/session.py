@@ -13,7 +13,6 @@ from epaudit.explain.finding import Check
 from epaudit.judge import Case, Judgement, judge
 from epaudit.judge.samples import stored_case
 from epaudit.judge.suspects import suspects_of
-from epaudit.model.randomness import random_nodes
 from epaudit.options import Options
 from epaudit.programs.blame import with_blame
 from epaudit.programs.calling import cause_of_calling
@@ -135,7 +134,7 @@ def _application(
     status: int | None,
 ) -> Check:
     """The outputs that it got, as a run that epaudit did not make."""
-    target, proto = replace(twin.target.uncached, label=APPLICATION), case.model.source.proto
+    target = replace(twin.target.uncached, label=APPLICATION)
     ended = {
         case.samples[n]: session.outputs(call) for n, call in enumerate(usable) if call.outputs
     }
@@ -146,7 +145,7 @@ def _application(
         why = "none of its calls could be checked" if session.total else "it made no call"
         run = run.skipped(f"{why}, so generated inputs stand in" if case.generated else why, "")
         target = replace(target, required=bool(session.total or session.opening.error))
-    elif proto and random_nodes(proto):
+    elif case.model.source.random_nodes:
         run = run.skipped("the model draws random numbers of its own", "")
         target = replace(target, required=target.binding)
     if run.failure:

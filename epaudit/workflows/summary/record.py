@@ -23,7 +23,6 @@ from epaudit.model import graph
 from epaudit.model.halving import holds_narrow_floats
 from epaudit.model.load import Model
 from epaudit.model.quantisation import quantises
-from epaudit.model.randomness import random_nodes
 from epaudit.options import Options, source_parts
 from epaudit.records import SCHEMA, Audit, Coverage, Fingerprint, Runtime, TargetResult, Verdict
 from epaudit.workflows.audit import Audited, measured
@@ -216,7 +215,7 @@ def _machine(runner: Runner, checks: Sequence[Check], reference: Runtime) -> Fin
 
 
 def _model_notes(model: Model) -> Iterator[str]:
-    if model.proto and (kinds := sorted({node.op_type for node in random_nodes(model.proto)})):
+    if kinds := sorted({node.op_type for node in model.random_nodes}):
         yield (
             f"{', '.join(kinds)} read fixed, seeded values, so the providers' own random kernels "
             "were at most checked to vary"
