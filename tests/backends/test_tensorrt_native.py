@@ -56,6 +56,11 @@ def test_a_healthy_model_is_clean_at_every_size_in_one_build(env, model):
     assert (audit.exit_code, result.builds, "sizes of 1" in audit.coverage.variations) == (0, 1, 1)
 
 
+def test_an_output_may_outgrow_the_memory_that_8_5_asks_for(standin):
+    samples = [{"x": np.ones(size, "f")} for size in (2, 5000)]
+    assert compared(FINDING, standin(tensorrt="8.5.3.1"), inputs=samples).exit_code == 0
+
+
 def test_an_input_that_is_a_shape_is_bounded_by_its_values(env):
     samples = [{"x": normal(24), "to": np.array(to)} for to in ([4, 6], [2, 12])]
     assert compared(RESHAPING, env, inputs=samples).results[0].verdict == "identical"

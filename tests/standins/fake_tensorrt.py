@@ -340,7 +340,7 @@ class IExecutionContext:
     def __init__(self, engine):
         self.engine, self.active_optimization_profile = engine, 0
         self.shapes = {name: engine.get_tensor_shape(name) for name in engine.inputs}
-        self.addresses, self.allocators = {}, {}
+        self.addresses, self.allocators, self.sizes = {}, {}, {}
 
     def set_optimization_profile_async(self, number, stream):
         self.active_optimization_profile = number
@@ -384,7 +384,9 @@ class IExecutionContext:
         for name, array in outputs.items():
             data, address = array.astype(_numpy(self.engine.get_tensor_dtype(name))).tobytes(), 0
             if allocator := self.allocators.get(name):
-                address = allocator.reallocate_output(name, 0, len(data), 256)
+                last, self.sizes[name] = self.sizes.get(name, 512), len(data)
+                asked = last if __version__.startswith("8.5") else len(data)
+                address = allocator.reallocate_output(name, 0, asked, 256)
                 allocator.notify_shape(name, array.shape)
                 self.shapes[name] = array.shape  # and it stays so for the next call
             fake_driver.view(address or self.addresses[name], len(data))[:] = bytearray(data)

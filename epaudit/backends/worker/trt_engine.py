@@ -19,6 +19,8 @@ Values = dict[str, Any]
 
 DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
 _AS_BITS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8"}
+# TensorRT 8.5 asks an allocator for the size of the call before, and then writes past it.
+_LEAST_ALLOCATED = 16 << 20 if trt.__version__.startswith("8.5.") else 0
 
 
 @cache
@@ -32,7 +34,7 @@ class _Allocator(trt.IOutputAllocator):  # type: ignore[misc]
 
     def __init__(self) -> None:
         trt.IOutputAllocator.__init__(self)
-        self.buffer = Buffer(0)
+        self.buffer = Buffer(_LEAST_ALLOCATED)
         self.shape: tuple[int, ...] = ()
 
     def reallocate_output(self, name: str, memory: Any, size: int, alignment: int) -> int:
@@ -45,6 +47,11 @@ class _Allocator(trt.IOutputAllocator):  # type: ignore[misc]
 
     def notify_shape(self, name: str, shape: Any) -> None:
         self.shape = tuple(shape)
+
+    def result(self, dtype: str) -> Any:
+        if (size := math.prod(self.shape) * np.dtype(dtype).itemsize) > self.buffer.size:
+            raise RuntimeError(f"TensorRT asked for too little memory for {size} bytes of output")
+        return read(self.buffer.address, self.shape, dtype)
 
 
 class Engine:
@@ -133,7 +140,7 @@ class Engine:
 
     def _result(self, name: str, shape: tuple[int, ...]) -> Any:
         if isinstance(held := self._held[name], _Allocator):
-            return read(held.buffer.address, held.shape, self._storage(name))
+            return held.result(self._storage(name))
         return read(held.address, shape, self._storage(name)) if isinstance(held, Buffer) else held
 
     def _buffer(self, name: str, size: int) -> Buffer:
