@@ -111,6 +111,18 @@ def test_the_order_of_the_boxes_of_several_classes_is_named(env):
     assert result.cause.kind == "order" and "by score" in result.cause.summary
 
 
+def test_a_constants_bare_integer_that_is_read_as_zero_is_named_and_repaired(env, tmp_path):
+    model = graphs.model(
+        """(float[4, 8] x) => (float[8] y) {
+            e = Tanh(x) last = Constant<value_int=3>() row = Gather(e, last) y = Neg(row) }"""
+    )
+    (result,) = compared(model, env, samples=1).results
+    assert result.cause.kind == "ignored" and "a Constant's 'value_int'" in result.cause.summary
+    assert "as a tensor" in result.cause.fix and result.builds <= 4
+    repair = epaudit.fix(model, tmp_path / "fixed.onnx", targets=f"{NATIVE}:fp32@{env}")
+    assert (repair.exit_code, [edit.kind for edit in repair.edits]) == (0, ["rewrite"])
+
+
 @pytest.mark.parametrize(
     ("version", "precision", "flags", "typed"),
     [

@@ -33,10 +33,6 @@ LOG_SUM = graphs.model(
         e = Mul(x, gain) y = ReduceLogSumExp<axes=[1], keepdims=0>(e) }""",
     gain=np.float32(200),
 )
-PICKING = graphs.model(
-    """(float[4, 8] x) => (float[8] y) {
-        e = Tanh(x) last = Constant<value_int=3>() row = Gather(e, last) y = Neg(row) }"""
-)
 HASH = graphs.model(
     """(int64[2, 16] ids) => (float[2, 16, 8] y) {
         hash = Mul(ids, prime) q = Div(hash, n) whole = Mul(q, n) rest = Sub(hash, whole)
@@ -91,9 +87,8 @@ def result_of(model, env, inputs=None, target="tensorrt:fp32", **keywords):
         (scattering([4, 0, 2]), "s_ScatterND", "ignored", "attribute 'reduction'", "GatherND"),
         (CENTRING, "mean_ReduceMean", "ignored", "the input 'axes' of ReduceMean", "ReduceSum"),
         (LOG_SUM, "y_ReduceLogSumExp", "formula", "log(sum(exp(x)))", "the maximum taken out"),
-        (PICKING, "row_Gather", "ignored", "a Constant's 'value_int'", "as a tensor"),
     ],
-    ids=["attribute", "input", "formula", "constant"],
+    ids=["attribute", "input", "formula"],
 )
 def test_a_misread_node_has_its_cause_and_a_remedy_in_few_builds(
     env, model, culprit, kind, words, fix
@@ -140,9 +135,7 @@ def test_a_kernel_that_another_build_does_not_pick_is_kept_in_the_bundle(standin
     assert subprocess.run([env.python, tmp_path / "out/reproduce.py"]).returncode == 1
 
 
-@pytest.mark.parametrize(
-    "model", [CENTRING, LOG_SUM, PICKING], ids=["input", "formula", "constant"]
-)
+@pytest.mark.parametrize("model", [CENTRING, LOG_SUM], ids=["input", "formula"])
 def test_fix_writes_the_other_form(env, model, tmp_path):
     fixed = tmp_path / "fixed.onnx"
     repair = epaudit.fix(named(model), fixed, targets="tensorrt:fp32", env=env)

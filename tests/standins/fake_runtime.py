@@ -178,7 +178,7 @@ class FakeSession(RealSession):
         if CONFIG.get("misreads") and self.posing == TENSORRT:
             from tensorrt8 import misread
 
-            content, layers, warning = misread(model)
+            content, layers, warning = misread(model, sees_constants=False)
             sys.stderr.write(f"{warning}\n")
             self._model_path, self._model_bytes = None, content
         if timings := self.options.get("trt_timing_cache_path"):

@@ -10,8 +10,11 @@ LOG = Path(__file__).parents[1] / "data/logs/tensorrt-8.6.0-warnings.txt"
 INT64_WARNING = LOG.read_text().splitlines()[0]
 
 
-def misread(path):
-    """The edited model, the names of its fused layers, and what the parser would log."""
+def misread(path, sees_constants=True):
+    """The edited model, the names of its fused layers, and what the parser would log.
+
+    ONNX Runtime makes a weight of each Constant before its provider sees it.
+    """
     model = onnx.shape_inference.infer_shapes(onnx.load(path))
     graph, nodes, layers = model.graph, [], []
     declared = (*graph.input, *graph.value_info, *graph.output)
@@ -41,7 +44,7 @@ def misread(path):
             raise RuntimeError("TensorRT EP failed to create engine from network")
         if op == "ScatterND":
             del node.attribute[:]
-        elif op == "Constant" and node.attribute[0].name == "value_int":
+        elif op == "Constant" and sees_constants and node.attribute[0].name == "value_int":
             node.attribute[0].i = 0
         elif op == "NonMaxSuppression":
             bounds = ([0], [5000])
