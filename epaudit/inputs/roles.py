@@ -108,6 +108,8 @@ def _note(
             usage.indexes.append((node.input[0], axis))
         elif -len(other.dims) <= axis < len(other.dims):
             usage.table = min(other.dims[axis], usage.table or other.dims[axis])
+    elif (op, position) == ("RoiAlign", 2):
+        usage.indexes.append((node.input[0], 0))
     elif op == "EmbedLayerNormalization" and position < 2:
         if table := constants.get(node.input[4 if position else 2]):
             usage.table = table.dims[0]

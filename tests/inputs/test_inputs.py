@@ -60,6 +60,14 @@ WRITERS = {
 }
 
 
+def test_the_pictures_that_regions_are_from_are_in_the_batch():
+    model = graphs.model(
+        """(float[2, 1, 8, 8] x, float[16, 4] regions, int64[16] which) => (float[16, 1, 1, 1] y) {
+            y = RoiAlign(x, regions, which) }"""
+    )
+    assert set(samples(model)[0].values["which"]) == {0, 1}
+
+
 @pytest.mark.parametrize("name", WRITERS)
 def test_each_format_gives_the_same_array(tmp_path, name):
     WRITERS[name](tmp_path / name)
