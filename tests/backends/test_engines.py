@@ -23,6 +23,11 @@ REAL = {
     "8.6.0": ("6674727400000000 0100000000000000 4c3e000000000000 0806000c00000000", 15_948),
     "8.5": ("7074727400000000 e800000000000000 982b000000000000 0280010008028001", 11_184),
 }
+NO_PLUGIN = (  # in the words of TensorRT 8.5.3
+    "1: [a.cpp::load::1] Error Code 1: Serialization (Serialization assertion creator failed."
+    "Cannot deserialize plugin since corresponding IPluginCreator not found in Plugin Registry) "
+    "4: [b.cpp::read::1] Error Code 4: Internal Error (Engine deserialization failed.)"
+)
 
 
 def masks(shift=0):
@@ -186,6 +191,7 @@ def test_its_version_is_told_without_tensorrt_or_a_gpu(tmp_path, version):
             "a.engine: The hash is wrong. Copy the file again",
         ),
         ({"plugin": "libwarp"}, {}, "could not find plugin: Warp.*staticPlugins"),
+        ({"refusal": NO_PLUGIN}, {}, "a.engine: Cannot deserialize plugin.*Registry. It needs a"),
         ({"format": "CHW16"}, {}, "in the format CHW16"),
         ({"model": masks()}, {}, "not built from model.onnx: its 'x' is float32 1x1x64x64"),
         ({}, {"inputs": {"x": normal(9, 16)}}, "'x' is 9x16, and it takes 1x16 to 8x16"),

@@ -31,8 +31,12 @@ _TRAITS = Traits(
     takes_edits=False,
 )
 _PLUGIN = f"give its library as -O {flag.NAME}.staticPlugins=LIBRARY"
-# Around its words, TensorRT puts a place in its source code and the number and kind of the error.
-_SOURCE = re.compile(r"\d+: \[\S+\] |Error Code \d+: [\w ]+ \(|\)(?= \d+: \[)")
+# Around its words, TensorRT puts a place in its source code, the number and kind of the error, the
+# assertion that failed, and that the engine did not load.
+_FRAME = re.compile(
+    r"\d+: \[\S+\] |Error Code \d+: [\w ]+ \(|\)(?= \d+: \[)"
+    r"|Serialization assertion .+? failed\.(?=\w)|Engine deserialization failed"
+)
 _REFUSALS = (  # what TensorRT logs, and what to do
     (r"incompatible device|compute capability", "Run it on the GPU it was built for, or build it"),
     (r"(?i)plugin", f"It needs a plugin; {_PLUGIN}"),
@@ -132,7 +136,7 @@ def description(runner: Runner, target: Target) -> dict[str, Any]:
                 _check_version(target, plan, hello)  # one that is version compatible has loaded
                 said = error.failure.message.removeprefix("cannot load it: ")
                 advice = next(words for sign, words in _REFUSALS if re.search(sign, said))
-                said = _SOURCE.sub("", said).rstrip(". )")
+                said = _FRAME.sub("", said).rstrip(". )") or "it gives no reason"
                 raise EpauditError(f"TensorRT refuses {target.engine}: {said}. {advice}") from error
         _check_signature(target, reply)
         return reply
