@@ -41,6 +41,12 @@ def test_the_suggested_repair_runs_as_it_is_printed(cli, tmp_path):
     assert (tmp_path / "my model.fixed1.onnx").exists()
 
 
+def test_the_suggested_repair_names_an_environment_once(cli, standin, tmp_path):
+    model, env = graphs.saved(tmp_path, SQUARES), standin()
+    (command,) = printed_commands(cli("compare", model, "-t", "tensorrt:fp16", "--env", env).stdout)
+    assert command[2:5] == ["-t", "tensorrt:fp16", "--env"] and cli(*command).returncode == 0
+
+
 def test_the_command_that_shows_a_fault_again_does(cli, tmp_path):
     (tmp_path / "source.py").write_text(
         "def load_model():\n    return lambda x: x * (2 if abs(x).max() > 7 else 1)\n"

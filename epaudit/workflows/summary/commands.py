@@ -56,7 +56,8 @@ def repair_command(
         is_open = result.decision == "beyond" or not (result.verdict.clean or result.decision)
         is_ours = case.tested.proto and not (each.is_given or each.target.engine)
         if is_open and is_ours and result.cause and result.cause.kind in _IN_THE_MODEL:
-            words = ["fix", from_here(model), "-t", each.target.spec]
+            target = each.target.spec.removesuffix(f"@{options.env}")
+            words = ["fix", from_here(model), "-t", target]
             flags, labels = _flags(options), options.labels
             flags |= {
                 "--labels": [labels and from_here(str(labels))],
