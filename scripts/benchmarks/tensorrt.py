@@ -24,8 +24,9 @@ def tensorrt(bench: Bench) -> Iterator[Row]:
         write_inputs(bench, model := bench.models / f"{name}.onnx")
         audit = bench.compare(model, "--env", python, "--inputs", "inputs.npz")
         run = f"run {shlex.quote(str(model))} --trt --onnxrt --fp16 --load-inputs inputs.json"
-        usage = bench.once(polygraphy(python, f"{run} --input-shapes {_shapes(bench)}"))
-        yield {"work": name, "tool": "Polygraphy", **usage.cells()}
+        for flag in ("", "--tf32"):  # which trtexec leaves on at fp16, as tensorrt-native does
+            usage = bench.once(polygraphy(python, f"{run} {flag} --input-shapes {_shapes(bench)}"))
+            yield {"work": name, "tool": f"Polygraphy {flag}".strip(), **usage.cells()}
         for target, (flags, warm) in itertools.product(WAYS, _RUNS):
             usage = bench.once([*audit, "-t", f"{target}:fp16", *flags.split()], warm=warm)
             tool = f"{target} {flags}".strip() + ", warm" * warm
