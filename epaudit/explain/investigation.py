@@ -12,7 +12,7 @@ from epaudit.explain.causes import find_cause
 from epaudit.explain.culprit import locate, wrong_twins
 from epaudit.explain.cuts import can_cut
 from epaudit.explain.experiments import Experiments
-from epaudit.explain.finding import OUT_OF_TIME, Finding
+from epaudit.explain.finding import OUT_OF_TIME, Finding, Ruling
 from epaudit.explain.ranges import keeping, out_of_range, scaled_into_range
 from epaudit.explain.triggers import shrunk
 from epaudit.model import graph
@@ -126,6 +126,8 @@ def _sharpened(runner: Runner, known: Finding) -> Finding:
 
 
 def _ruled(runner: Runner, known: Finding) -> Finding:
+    if known.kind == "limit":  # onnx.reference would take minutes over so many boxes
+        return replace(known, ruling=Ruling("target", "ONNX sets no such limit"))
     ruling = arbiter.rule(runner, known.smallest)
     # What made the target agree with a wrong reference is no cure. An overflow that the CPU
     # provider hides is the model's own, whatever the specification says of it.

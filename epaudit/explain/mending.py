@@ -97,7 +97,7 @@ def within_gaps(runner: Runner, case: Case, checks: Sequence[Check]) -> list[Che
         run = each.judgement.run
         said = run.failure.message if run.failure else ""
         if lacking := [name for name, words in gaps.items() if is_same_gap(words, said)]:
-            why = f"the CPU provider is given {lacking[0]}, and lacks it"
+            why = f"the node {lacking[0]!r} is left to the CPU provider, which cannot run it"
         elif doubted and each.verdict is Verdict.DIVERGED:
             why = f"it and onnx.reference disagree, and nothing says which has {doubted[0]} right"
         else:

@@ -96,6 +96,16 @@ def test_the_limit_on_boxes_is_named(env):
     }
     (result,) = compared(BOXES, env, inputs=inputs).results
     assert result.cause.kind == "limit" and "the best 5,000 boxes" in result.cause.summary
+    assert result.culprit.wrong_side == "target"
+
+
+def test_an_overflows_remedy_names_no_flag_that_stays(standin):
+    model = graphs.model(
+        "(float[8] x) => (float[8] y) { d = Add(x, far) sq = Mul(d, d) y = Sqrt(sq) }",
+        far=np.float32(300),
+    )
+    (result,) = compared(model, standin(tensorrt="8.6.0"), "fp16", samples=1).results
+    assert result.cause.fix.startswith("scale 'sq' down") and "trtexec" not in result.cause.fix
 
 
 def test_the_order_of_the_boxes_of_several_classes_is_named(env):

@@ -74,10 +74,11 @@ def _fault(runner: Runner, case: Case, each: Check, found: Finding, options: Opt
     first, cure, clean, shown = found.first, found.cure, found.remedy, found.judgement
     variation = shown.variation * (len(found.case.workload.samples) == 1 and not found.provoked_by)
     affected = {sample for sample, score in first.by_sample.items() if not score.verdict.clean}
+    faulty = each.judgement.run if found.source == "overflow" else first.run  # a real build
     cause = cure and Cause(
         kind=cure.kind,
         summary=cure.summary,
-        fix=clean.target.backend.advice(runner, first.run, clean) if clean else found.advice,
+        fix=clean.target.backend.advice(runner, faulty, clean) if clean else found.advice,
         tensor=cure.tensor,
         onset=case.onset(affected | {first.sample}),
         experiments=found.experiments,
