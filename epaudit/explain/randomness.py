@@ -8,8 +8,10 @@ from epaudit.backends.worker import wire
 from epaudit.base import replace
 from epaudit.explain.finding import Finding
 from epaudit.judge import Case, Judgement, judge
+from epaudit.judge.checks import run_on
 from epaudit.judge.draws import unsteady
 from epaudit.judge.judgement import Score
+from epaudit.model.adapting import adapted
 from epaudit.records import OutputResult, Verdict
 
 _CALLS, _FEW_CALLS = 24, 6  # of a small model, and of any other
@@ -19,10 +21,12 @@ _AS_AN_INPUT = "give the random values to the model as an input"
 def with_random_nodes(runner: Runner, case: Case, seen: Judgement) -> Judgement:
     """Skipped, if its target cannot run them: the fixed values in their place have hidden that."""
     target = seen.run.target
-    is_as_given = target.traits.takes_edits and not (target.converts or case.script)
-    if seen.failure or seen.verdict.fault or not (is_as_given and case.tested.source.random_nodes):
+    is_random = target.traits.takes_edits and case.tested.source.random_nodes
+    if seen.failure or seen.verdict.fault or not is_random:
         return seen
-    run = runner.run(target.on(_as_given(case)).uncached, Workload(case.workload.calls[:1]))
+    plain = replace(target, precision="fp32", keep=None) if target.converts else target
+    first = replace(case.on(case.workload.calls[:1]), copy=_as_given(case.tested))
+    run = run_on(runner, first, plain.uncached)
     if not (failure := target.backend.diagnosed(runner, run).failure):
         return seen
     why = f"it does not run the model with its random operators: {failure.message}"
@@ -37,7 +41,7 @@ def unless_random(runner: Runner, case: Case, given: Judgement) -> Judgement:
     if given.verdict.clean or not case.tested.source.random_nodes:
         return given
     again = Workload(given.run.workload.calls * _FEW_CALLS)  # one draw may agree by chance
-    drawn = runner.run(_as_given(case).reference, again)
+    drawn = runner.run(_as_given(case.tested).reference, again)
     if not drawn.failure and judge(runner, case, drawn).verdict.clean:
         return given
     why = "the model draws random numbers, so no two runs of it agree"
@@ -48,7 +52,7 @@ def lost_randomness(runner: Runner, case: Case, target: Target) -> list[Finding]
     """A target that gives the same each time, where the model is meant to be random."""
     if not (nodes := case.tested.source.random_nodes):
         return []
-    network, call = _as_given(case), case.workload.calls[0]
+    network, call = _as_given(case.tested), case.workload.calls[0]
     workload = Workload((call,) * (_CALLS if network.is_small else _FEW_CALLS))
     target, right = target.on(network).uncached, runner.run(network.reference, workload)
     varying = [
@@ -86,8 +90,11 @@ def lost_randomness(runner: Runner, case: Case, target: Target) -> list[Finding]
     return [replace(found, cure=Cure("unknown", "none of the changes that were tried cures it"))]
 
 
-def _as_given(case: Case) -> Network:
-    return case.tested.of(case.tested.source.editable_graph())
+def _as_given(network: Network) -> Network:
+    """With its random operators. A copy keeps the names and types of its original."""
+    own = adapted(network.source.editable_graph(), network.graph)
+    before = {role: _as_given(part) for role, part in network.before.items()}
+    return Network(network.source, own, network.answerer, before=before)
 
 
 def _distinct(run: Run) -> Counter[str]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from epaudit.base import EpauditError, hub, replace
 from epaudit.generation.embedding import EMBEDDING, with_embedding
@@ -41,6 +41,10 @@ class Export(Model, frozen=True, kw_only=True, dict=True):
     def size(self) -> int:
         """Of its graphs, with their weights."""
         return sum(part.size for part in self.parts.values())
+
+    @cached_property
+    def random_nodes(self) -> list[NodeProto]:
+        return [node for part in self.parts.values() for node in part.random_nodes]
 
     @cached_property
     def info(self) -> ModelInfo:

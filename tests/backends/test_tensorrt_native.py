@@ -72,10 +72,11 @@ def test_weights_in_another_file_are_found(env, tmp_path):
     assert (result.verdict.clean, result.nodes_checked) == (True, 1)
 
 
+@pytest.mark.parametrize(("version", "precision"), [("8.6.0", "fp32"), ("11.0.0", "fp16")])
 @pytest.mark.parametrize(("lacks", "code"), [("Bernoulli", 3), ("CastLike", 0)])
-def test_a_random_model_is_held_to_its_own_operators(standin, lacks, code):
+def test_a_random_model_is_held_to_its_own_operators(standin, version, precision, lacks, code):
     model = graphs.model("(float[64] x) => (float[64] y) { p = Sigmoid(x) y = Bernoulli(p) }", 15)
-    audit = compared(model, standin(tensorrt="8.6.0", lacks=[lacks]), quick=True)
+    audit = compared(model, standin(tensorrt=version, lacks=[lacks]), precision, quick=True)
     assert audit.exit_code == code
     assert ("refuses the node y (Bernoulli)" in audit.results[0].reason) == bool(code)
 

@@ -133,6 +133,13 @@ def test_a_target_that_is_no_longer_random_is_a_fault(session):
         assert result.culprit.optimizers == ("EliminateDropout",)
 
 
+def test_a_random_copy_with_inputs_of_another_type_is_clean(tmp_path):
+    text = "({0}[64] x) => ({0}[64] y) {{ r = RandomNormalLike(x) y = Add(x, r) }}"
+    original = graphs.saved(tmp_path, graphs.model(text.format("float")))
+    audit = epaudit.compare(graphs.model(text.format("float16")), against=original, targets="cpu")
+    assert (audit.exit_code, audit.results[0].verdict) == (0, "noise")
+
+
 @pytest.mark.parametrize(
     ("scale", "off", "verdict", "code"),
     [(1, 0, "skipped", 3), (0, 0, "identical", 0), (0, 1, "diverged", 1)],

@@ -20,6 +20,7 @@ import epaudit
 from epaudit import EpauditError
 from epaudit.generation.downloads import fetched
 from epaudit.inputs.configs import Configs
+from epaudit.model.graph import sort
 
 pytest.importorskip("tokenizers", reason="needs the text extra")
 PROMPTS = ["w5 w9 w2 w30 w7 w11", "w3 w17"]
@@ -130,6 +131,22 @@ def test_a_fault_in_the_encoder_is_found_there(tmp_path, standin):
     targets = ["cpu", f"cuda:fp32@{standin(fault='is wrong', op='Tanh')}"]
     healthy, wrong = epaudit.compare(folder, targets=targets, **ASKED).results
     assert healthy.verdict.clean and wrong.culprit.nodes == ("last_hidden_state",)
+
+
+@pytest.mark.parametrize("part", ["encoder_model", "decoder_with_past_model"])
+@pytest.mark.parametrize(("lacks", "code"), [([], 0), (["RandomNormalLike"], 3)])
+def test_a_random_operator_in_any_graph_must_run(tmp_path, standin, part, lacks, code):
+    models = {"encoder_model": exports.encoder(), **pair()}
+    nodes = models[part].graph.node
+    token = next(node for node in nodes if node.output == ["token"])
+    token.output[0] = "plain"
+    nodes.append(onnx.helper.make_node("RandomNormalLike", ["plain"], ["noise"], scale=1e-9))
+    nodes.append(onnx.helper.make_node("Add", ["plain", "noise"], ["token"]))
+    sort(models[part].graph)
+    target = f"tensorrt-native:fp32@{standin(tensorrt='10.3.0', lacks=lacks)}"
+    folder = exports.saved(tmp_path / "m", **models)
+    audit = epaudit.compare(folder, targets=target, quick=True, **ASKED)
+    assert (audit.exit_code, "random operators" in audit.results[0].reason) == (code, bool(code))
 
 
 def test_a_recording_is_heard_at_any_rate(tmp_path):
