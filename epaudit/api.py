@@ -167,7 +167,7 @@ def render(
     audits: Audit | Audits | Sequence[Audit],
     form: Format = "text",
     *,
-    template: str = "onnxruntime",
+    template: str = "",
 ) -> str:
     """As Markdown or HTML, several audits make one table across their machines."""
     some = [audits] if isinstance(audits, Audit) else list(audits)

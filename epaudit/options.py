@@ -279,7 +279,7 @@ class Options:
         False, "--anonymize", "keep the model's names and values out of all reports",
         commands=(*_AUDITS, "report"))
     template: str = report_option(
-        "onnxruntime", "--template FORM", "for Markdown: onnxruntime (default) or tensorrt",
+        "", "--template FORM", "for Markdown: onnxruntime or tensorrt; default: by the target",
         commands=(*_AUDITS, "report"))
     pictures: bool = report_option(False)  # of clean outputs too
     command: str = report_option("")  # shown in reports, as the way to repeat the audit

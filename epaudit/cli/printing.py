@@ -16,7 +16,7 @@ from epaudit.cli.flags import STDOUT, Line
 from epaudit.records import Audit
 from epaudit.report.html import audit_html
 from epaudit.report.junit import audit_junit
-from epaudit.report.markdown import TEMPLATES, audit_markdown, check_template
+from epaudit.report.markdown import audit_markdown, check_template
 from epaudit.report.saved import audits_json
 
 _FORMS = ("json", "markdown", "html", "junit")
@@ -28,7 +28,7 @@ class Printer:
     def __init__(self, line: Line, written: StrPath | Literal[False] | None = None) -> None:
         self.quiet, keywords = line.output.quiet, line.keywords
         self.paths = {f: path for f in _FORMS if (path := getattr(line.output, f)) is not None}
-        self._template = keywords.get("template", TEMPLATES[0])
+        self._template = keywords.get("template", "")
         check_template(self._template)
         others = [p for p in (written, keywords.get("bundle"), keywords.get("save_inputs")) if p]
         on_stdout = [form for form, path in self.paths.items() if path == STDOUT]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from epaudit.base import replace
+from epaudit.base import joined, replace
 from epaudit.base.files import replacing
 from epaudit.records import Audit
 from epaudit.report.markdown import audit_markdown, escaped, fenced
@@ -39,10 +39,11 @@ def write_bundle(
     places = {name: f"fault{n}/" if n > 1 else "" for n, name in enumerate(usable, 1)}
     steps = [block for name, each in usable.items() for block in _steps(name, places[name], each)]
     pictured = any(output.pictures for result in audit.results for output in result.outputs)
-    named = "the names of your model, its inputs, outputs and culprit nodes, the worst values"
     quotes = any(result.agreement and result.agreement.listed for result in audit.results)
-    named += ", the texts or names of the samples whose answer changed" * quotes
-    named += ", and small pictures of outputs" * pictured
+    parts = ["the worst values"]
+    parts += ["the texts or names of the samples whose answer changed"] * quotes
+    parts += ["small pictures of outputs"] * pictured
+    named = joined([*parts, "the names of your model, inputs, outputs and culprit nodes"])
     told = [
         f"It holds the report, with {'figures and shapes but no names' if anonymous else named}.",
         *(f"For {name} it holds {each.contents}." for name, each in reproducers.items()),

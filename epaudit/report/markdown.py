@@ -36,7 +36,6 @@ _PROVIDERS = {
     **{name: name for name in ("CUDA", "OpenVINO", "CoreML", "MIGraphX")},
 }
 _OTHER = "Other / Unknown"
-_NO_BUNDLE = "`--bundle fault.zip` writes a script that needs only numpy and onnxruntime."
 
 
 def escaped(text: str) -> str:
@@ -67,23 +66,26 @@ def _facts(facts: dict[str, str]) -> str:
 
 
 def check_template(template: str) -> None:
-    if template not in TEMPLATES:
+    if template and template not in TEMPLATES:
         raise EpauditError(f"there is no template {template!r}; use {' or '.join(TEMPLATES)}")
 
 
 def audit_markdown(
     audits: Sequence[Audit],
-    template: str = TEMPLATES[0],
+    template: str = "",
     bundled: Sequence[str] = (),
     errors: Mapping[str, str] | None = None,
 ) -> str:
-    """`bundled` are blocks that say how to reproduce from the bundle that this text is in."""
+    """`bundled` are blocks that say how to reproduce from the bundle that this text is in.
+
+    Without a `template`, the form is that of the tracker where the report belongs.
+    """
     check_template(template)
     found = concluded(audits, errors)
     if len(audits) != 1 or found.errors or (audits[0].name and audits[0].upgrade):
         return _fitted([f"### {escaped(found.conclusion)}"], _several(found), [])
     (audit,) = audits
-    if template == "tensorrt":
+    if (template or _runtime_name(audit)) == "tensorrt":
         return _fitted(["## Description"], _description(audit), _tensorrt_fields(audit, bundled))
     return _fitted(
         ["### Describe the issue"], _description(audit), _onnxruntime_fields(audit, bundled)
@@ -185,8 +187,9 @@ def _reproduction(audit: Audit, bundled: Sequence[str]) -> list[str]:
         )
         for r in _subjects(audit)[:5]
     ]
+    hint = f"`--bundle fault.zip` writes a script that needs only numpy and {_runtime_name(audit)}."
     return [
-        *(_within(bundled, MAX_BYTES // 2) or [_NO_BUNDLE]),
+        *(_within(bundled, MAX_BYTES // 2) or [hint]),
         fenced(audit.command) if audit.command else "",
         _bullets(
             [
@@ -208,6 +211,12 @@ def _subjects(audit: Audit) -> list[TargetResult]:
     """The targets that the report is about."""
     wrong = [result for result in audit.results if result.verdict.needs_explaining]
     return wrong or [r for r in audit.results if r.verdict.clean] or list(audit.results)
+
+
+def _runtime_name(audit: Audit) -> str:
+    """TensorRT, where ONNX Runtime has no part in what the report is about."""
+    are_native = [bool(r.runtime and r.runtime.is_tensorrt) for r in _subjects(audit)]
+    return "tensorrt" if are_native and all(are_native) else "onnxruntime"
 
 
 def _onnxruntime_of(audit: Audit) -> Runtime | None:

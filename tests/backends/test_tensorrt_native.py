@@ -358,7 +358,9 @@ def test_a_report_tells_tensorrts_version_from_onnx_runtimes(standin):
     audit = compared(graphs.layers(), standin(tensorrt="8.6.0"))
     beside = epaudit.compare(graphs.layers(), targets=NATIVE, env=standin(tensorrt="8.6.0"))
     for each in (audit, beside):
-        text = epaudit.render(each, "markdown", template="tensorrt")
+        text = epaudit.render(each, "markdown")
+        assert "**TensorRT Version**: 8.6.0" in text and "only numpy and tensorrt." in text
+        assert "### Urgency" in epaudit.render(each, "markdown", template="onnxruntime")
         assert f"**ONNX Runtime Version**: {each.reference_runtime.version} (onnxruntime" in text
         assert each.fingerprint.runtime.package.startswith("onnxruntime")
 
