@@ -32,6 +32,10 @@ def legend(audit: Audit) -> str:
         "excess": "Excess is that over what rounding alone causes; up to 8 is noise.",
     }
     parts = [words[name] for name in words if set(columns.get(name, ())) - {"", "-", "0"}]
+    if any(
+        r.verdict is Verdict.DIVERGED and r.worst and r.worst.verdict.clean for r in audit.results
+    ):
+        parts.append("A diverged row with small figures has a fault that this run's outputs hide.")
     is_rough = any(cell.startswith("~") for cell in columns.get("latency", ()))
     return " ".join(parts + ["~ was timed beside other work; --latency times it alone."] * is_rough)
 

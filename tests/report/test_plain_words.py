@@ -47,6 +47,12 @@ def test_the_suggested_repair_names_an_environment_once(cli, standin, tmp_path):
     assert command[2:5] == ["-t", "tensorrt:fp16", "--env"] and cli(*command).returncode == 0
 
 
+@pytest.mark.parametrize(("model", "is_hidden"), [(SQUARES, True), (PRODUCT, False)])
+def test_a_fault_beside_figures_that_are_noise_is_pointed_out(standin, model, is_hidden):
+    audit = epaudit.compare(model, targets="tensorrt:fp16", env=standin(), samples=1)
+    assert ("outputs hide" in epaudit.render(audit, "markdown")) is is_hidden
+
+
 def test_the_command_that_shows_a_fault_again_does(cli, tmp_path):
     (tmp_path / "source.py").write_text(
         "def load_model():\n    return lambda x: x * (2 if abs(x).max() > 7 else 1)\n"
