@@ -19,7 +19,7 @@ Values = dict[str, Any]
 
 DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
 _AS_BITS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8"}
-# TensorRT 8.5 asks an allocator for the size of the call before, and then writes past it.
+# TensorRT 8.5 asks an allocator for the size of the call before, which can be too little.
 _LEAST_ALLOCATED = 16 << 20 if trt.__version__.startswith("8.5.") else 0
 
 
