@@ -163,6 +163,12 @@ class Target(Struct, frozen=True):
         environ = {name: value for name, value in self.environ.items() if name != TF32}
         return replace(self, precision="fp32", environ=environ)
 
+    @property
+    def in_fp32(self) -> Self:
+        """With no conversion, and no fp16 mode of the provider's."""
+        is_narrow = self.precision == "fp16"
+        return replace(self, keep=None, precision="fp32" if is_narrow else self.precision)
+
     def on(self, model: "Network") -> Self:
         """With the same settings, on another graph."""
         return replace(self, model=model)

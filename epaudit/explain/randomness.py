@@ -24,7 +24,7 @@ def with_random_nodes(runner: Runner, case: Case, seen: Judgement) -> Judgement:
     is_random = target.traits.takes_edits and case.tested.source.random_nodes
     if seen.failure or seen.verdict.fault or not is_random:
         return seen
-    plain = replace(target, precision="fp32", keep=None) if target.converts else target
+    plain = target.in_fp32 if target.converts else target
     first = replace(case.on(case.workload.calls[:1]), copy=_as_given(case.tested))
     run = run_on(runner, first, plain.uncached)
     if not (failure := target.backend.diagnosed(runner, run).failure):

@@ -18,7 +18,6 @@ from epaudit.judge.judgement import judge_calls
 from epaudit.judge.varier import Answered, distinct
 from epaudit.model import graph
 from epaudit.model.quantisation import quantises
-from epaudit.model.randomness import random_nodes
 from epaudit.options import Options
 from epaudit.records import Verdict
 
@@ -56,7 +55,9 @@ def _is_beyond_judging(source: Case, found: Finding, gaps: Gaps) -> bool:
             f"{source.model.source.path.name} is quantised, and so differs from {name}; check the "
             "float export against that, and then this file --against the float export"
         )
-    if source.varying or any(node.op_type != "Dropout" for node in random_nodes(model)):
+    if source.varying or any(
+        node.op_type != "Dropout" for node in source.model.source.random_nodes
+    ):
         gaps.doubts.append(
             f"the export was not judged, since it or {name} draws random numbers; make those an "
             "input of both"

@@ -86,7 +86,7 @@ def kept(goal: Goal, candidate: Candidate, seen: Judgement) -> Step | None:
         return None
     runner, workload = goal.runner, replace(goal.case.workload, calls=(goal.missed(seen)[0],))
     flat = along_branches(runner, replace(goal.case, model=given.network, workload=workload)).model
-    full = in_fp32(given)
+    full = given.in_fp32
     pairing = _with_its_half(runner, full.on(flat), given.keep or ())
     side = pairing.original
     lossy = [s for s in pairing.segments if pairing.dtype(s.value) == "float16" or s.nodes[1:]]
@@ -102,12 +102,6 @@ def kept(goal: Goal, candidate: Candidate, seen: Judgement) -> Step | None:
 
     board = Switchboard(runner, goal.case, full, pairing, lossy)
     return _enough(goal, seen, board, made, flat is given.network)
-
-
-def in_fp32(target: Target) -> Target:
-    """With no conversion, and no fp16 mode of the provider's."""
-    is_narrow = target.precision == "fp16"
-    return replace(target, keep=None, precision="fp32" if is_narrow else target.precision)
 
 
 def _with_its_half(runner: Runner, target: Target, keep: Sequence[str]) -> Pairing:

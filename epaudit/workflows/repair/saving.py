@@ -17,7 +17,6 @@ from epaudit.model.weights import save_model
 from epaudit.options import Options
 from epaudit.workflows.audit import measured
 from epaudit.workflows.repair.candidate import Candidate, Goal
-from epaudit.workflows.repair.precision import in_fp32
 
 
 class Saved(Struct, frozen=True):
@@ -52,7 +51,7 @@ def saved_and_checked(
     copy = tested.of(adapted(tested.graph, goal.case.model.graph))
     case = replace(goal.case, copy=copy, limits=limits)
     plain = replace(
-        in_fp32(given) if given.converts else given, widened=False, shapes={}, rewrites=()
+        given.in_fp32 if given.converts else given, widened=False, shapes={}, rewrites=()
     )
 
     def checked(target: Target) -> Judgement:

@@ -14,7 +14,7 @@ from epaudit.judge import Judgement, check
 from epaudit.model import graph
 from epaudit.options import Options
 from epaudit.workflows.repair.candidate import Candidate, Goal, Step
-from epaudit.workflows.repair.precision import in_fp32, kept, restored, scaled
+from epaudit.workflows.repair.precision import kept, restored, scaled
 from epaudit.workflows.repair.tradeoff import too_large, with_step
 from epaudit.workflows.repair.workarounds import edit_for, worked_around
 
@@ -92,7 +92,7 @@ class Search:
         case = replace(case, copy=None)
         if case.model.is_small and case.workload.concurrency == 1:  # a race shows in repeats
             case = case.on([*case.workload.calls, *case.workload.calls[:1] * 20])
-        for target in [in_fp32(given), given][in_fp32(given) == given :]:
+        for target in [given.in_fp32, given][given.in_fp32 == given :]:
             if (seen := check(runner, case, target)).verdict.fault:
                 return investigate(runner, Finding(case, seen))
         return None
