@@ -18,7 +18,7 @@ from epaudit.records import (
 )
 from epaudit.report import details, overview, tables, words
 from epaudit.report.across import across
-from epaudit.report.facts import facts_of
+from epaudit.report.facts import facts_of, runtime_facts
 from epaudit.report.outcome import upgrade_table
 from epaudit.report.tables import Table
 from epaudit.report.words import Line, clipped, printable
@@ -34,6 +34,7 @@ _LABEL = 11
 _LOG_LINES = 5
 _COSTS = ("build", "RAM", "GPU RAM")
 _HEADLINE_FACTS = ("driver", "CUDA runtime", "cuDNN", "TensorRT")
+_RUNTIMES = ("TensorRT", "TensorRT RTX", "OpenVINO")
 
 
 def wrapped(text: str, first: str = "", rest: str = "", style: str = "") -> Text:
@@ -106,6 +107,7 @@ def audit_text(audit: Audit, verbose: bool = False) -> Text:
         if gpus := [gpu.name or "unnamed" for gpu in audit.fingerprint.gpus]:
             versions = [f"{name} {facts[name]}" for name in _HEADLINE_FACTS if name in facts]
             head.append(Line("GPU", ", ".join([*dict.fromkeys(gpus), *versions])))
+        head += _other_runtimes(audit)
         head += overview.application_lines(audit)
         head += [
             Line("inputs", line) for line in overview.input_lines(audit, 1000 if verbose else 5)
@@ -126,6 +128,18 @@ def audit_text(audit: Audit, verbose: bool = False) -> Text:
             wrapped(words.titled(audit, audit.conclusion), style=closing_style(audit.exit_code)),
         ]
     )
+
+
+def _other_runtimes(audit: Audit) -> list[Line]:
+    """The releases in each environment that a target names after its @."""
+    lines = {}
+    for result in audit.results:
+        if result.runtime and (place := result.target.partition("@")[2]):
+            facts = runtime_facts(result.runtime)
+            named = [facts["ONNX Runtime"]] if "ONNX Runtime" in facts else []
+            named += [f"{name} {facts[name]}" for name in _RUNTIMES if name in facts]
+            lines[place, *named] = Line("runtime", f"{', '.join(named)}, for @{place}")
+    return list(lines.values())
 
 
 def _target_table(audit: Audit) -> Text:

@@ -47,6 +47,21 @@ def test_the_suggested_repair_names_an_environment_once(cli, standin, tmp_path):
     assert command[2:5] == ["-t", "tensorrt:fp16", "--env"] and cli(*command).returncode == 0
 
 
+def test_the_release_in_a_target_s_own_environment_is_named_once(cli, standin, tmp_path):
+    env = standin(tensorrt="8.5.3")
+    targets = ["-t", f"tensorrt-native:fp32@{env}", "-t", f"tensorrt-native:tf32@{env}"]
+    shown = cli("compare", graphs.saved(tmp_path, PRODUCT), *targets, "--quick").stdout
+    assert re.findall(r"^runtime +(.*?), for", shown, re.M) == ["TensorRT 8.5.3"]
+
+
+def test_the_remedy_of_an_overflow_gives_the_flags_to_build_with_once(standin):
+    target = f"tensorrt-native:fp16@{standin(tensorrt='8.6.0')}"
+    model = graphs.model("(float[12] x) => (float[1] y) { y = ReduceProd(x) }")
+    inputs = {"x": np.arange(1, 13, dtype=np.float32)}
+    (result,) = epaudit.compare(model, targets=target, inputs=inputs).results
+    assert re.fullmatch(r"epaudit\S+\(.*\]\); build with trtexec --\S+", result.cause.fix)
+
+
 @pytest.mark.parametrize(("model", "is_hidden"), [(SQUARES, True), (PRODUCT, False)])
 def test_a_fault_beside_figures_that_are_noise_is_pointed_out(standin, model, is_hidden):
     audit = epaudit.compare(model, targets="tensorrt:fp16", env=standin(), samples=1)

@@ -48,13 +48,14 @@ def wide_layers(cure: Cure, target: Target, tried: Attempt) -> Cure | None:
 
 def advice(runner: Runner, faulty: Run, clean: Run) -> str:
     before, after = faulty.target, clean.target
-    steps = list(model_changes(before, after, "with these flags"))
     flags = {key: value for key, value in clean.options.items() if key not in flag.SHAPES}
-    if after.retimes and not before.retimes:
-        steps.append("build again without the timing cache, and keep the engine that passes")
     if before.precision != after.precision and not clean.options:  # the same run, but for TF32
         flags = {**flags, "noTF32": "1"}
-    if flags != {k: v for k, v in faulty.options.items() if k not in flag.SHAPES} or not steps:
+    differs = flags != {k: v for k, v in faulty.options.items() if k not in flag.SHAPES}
+    steps = list(model_changes(before, after, "" if differs else "with the same flags"))
+    if after.retimes and not before.retimes:
+        steps.append("build again without the timing cache, and keep the engine that passes")
+    if differs or not steps:
         text = flag.flags_text(flags)
         steps.append(f"build with trtexec {text}" if text else "build with trtexec's defaults")
     return "; ".join(steps)
