@@ -132,14 +132,14 @@ def audit_text(audit: Audit, verbose: bool = False) -> Text:
 
 def _other_runtimes(audit: Audit) -> list[Line]:
     """The releases in each environment that a target names after its @."""
-    lines = {}
+    lines = []
     for result in audit.results:
         if result.runtime and (place := result.target.partition("@")[2]):
             facts = runtime_facts(result.runtime)
             named = [facts["ONNX Runtime"]] if "ONNX Runtime" in facts else []
             named += [f"{name} {facts[name]}" for name in _RUNTIMES if name in facts]
-            lines[place, *named] = Line("runtime", f"{', '.join(named)}, for @{place}")
-    return list(lines.values())
+            lines.append(Line("runtime", f"{', '.join(named)}, for @{place}"))
+    return list(dict.fromkeys(lines))
 
 
 def _target_table(audit: Audit) -> Text:
