@@ -65,8 +65,18 @@ def windows(
     reach = dilation * (side - 1) + 1
     totals = [max(0, (-(-n // stride) - 1) * stride + reach - n) for n in (size + 1, size)]
     ends = [(total // 2, total - total // 2)[:: 1 - 2 * ceil] for total in totals]
-    same = lambda: F.conv2d(F.pad(x, [*ends[0], *ends[1]]), w, None, stride, 0, dilation)  # noqa: E731
-    yield form("Conv", same, x, w, auto_pad=("SAME_UPPER", "SAME_LOWER")[ceil], **plain)
+    edges, same = [*ends[0], *ends[1]], plain | {"auto_pad": ("SAME_UPPER", "SAME_LOWER")[ceil]}
+    slid = stride, 0, dilation
+    yield form("Conv", lambda: F.conv2d(F.pad(x, edges), w, None, *slid), x, w, **same)
+    low = F.pad(x, edges, value=-torch.inf)
+    yield form("MaxPool", lambda: F.max_pool2d(low, side, *slid), x, **same)
+
+    def sums(values: Any, edge: int) -> Any:
+        ones = torch.ones(2, 1, side, side)
+        return F.conv2d(F.pad(values, edges, value=edge), ones, None, *slid, groups=2)
+
+    average = lambda: sums(x, 0) / sums(torch.ones_like(x), pad)  # noqa: E731
+    yield form("AveragePool", average, x, count_include_pad=pad, **same)
 
 
 def resized(length: int, size: int) -> Iterator[Form]:
@@ -138,8 +148,11 @@ def outcomes() -> Iterator[tuple[NodeProto, int, bool]]:
                 session = ort.InferenceSession(
                     case.model.SerializeToString(), None, ["CPUExecutionProvider"]
                 )
-                agree = _agree(session.run(None, feed), by_the_book(case.model, feed))
-                yield case.model.graph.node[0], graph.opset(case.model), agree
+                got, expected = session.run(None, feed), case.data_sets[0][1]
+                # A result that does not even have the test's shape is no opinion.
+                if np.shape(got[0]) == np.shape(plain(expected[0])):
+                    agree = _agree(got, by_the_book(case.model, feed))
+                    yield case.model.graph.node[0], graph.opset(case.model), agree
 
 
 def _agree(first: list[Any], second: list[Any]) -> bool:

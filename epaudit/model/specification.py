@@ -10,6 +10,7 @@ from onnx import NodeProto, TensorProto
 
 from epaudit.model import graph, operators
 
+_POOLS = "MaxPool", "AveragePool"
 _REDUCTIONS = b"add", b"mul", b"max", b"min"
 _PLAIN_RESIZE = {b"half_pixel", b"pytorch_half_pixel", b"asymmetric", b"align_corners"}
 
@@ -43,6 +44,9 @@ def is_specified(node: NodeProto, opset: int) -> bool:
         return _text(node, "reduction", b"none") in _REDUCTIONS
     if node.op_type in ("Softmax", "LogSoftmax"):
         return opset >= 13
+    if node.op_type in _POOLS:  # ONNX Runtime pads these as if they were not dilated
+        is_dilated = bool((given := graph.attribute(node, "dilations")) and max(given.ints) > 1)
+        return is_dilated and b"SAME" in _text(node, "auto_pad", b"") and not any(node.output[1:])
     return node.op_type in _FORMULAS or is_exact_resize(node)
 
 
@@ -82,11 +86,8 @@ def has_ties(node: NodeProto, shapes: Mapping[str, tuple[int, ...]]) -> bool:
 
 def is_checked(node: NodeProto, opset: int) -> bool:
     """Whether onnx.reference has agreed with a third opinion on nodes of this form."""
-    if node.op_type in ("MaxPool", "AveragePool"):
-        is_dilated = (given := graph.attribute(node, "dilations")) and max(given.ints) > 1
-        return not (
-            any(node.output[1:]) or (is_dilated and b"SAME" in _text(node, "auto_pad", b""))
-        )
+    if node.op_type in _POOLS:
+        return not any(node.output[1:])
     if node.op_type == "Attention":
         return not (node.domain or any(node.output[3:]))
     if node.op_type == "Cast":

@@ -114,6 +114,22 @@ def test_a_pool_at_the_edge_is_as_pytorch_has_it():
     assert (cpu.verdict.clean, given.cause.kind) == (True, "outside")
 
 
+@pytest.mark.parametrize(
+    ("op", "right"), [("AveragePool", [3, 4, 5]), ("MaxPool", [4, 6, 6]), ("MaxPool", [2])]
+)
+def test_a_dilated_pool_must_keep_the_length_that_same_promises(op, right):
+    """The CPU provider gives one value too few: none at all, for the last of these."""
+    model = graphs.model(
+        f"""(float[1, 1, n] x) => (float[1, 1, m] y) {{
+            y = {op}<auto_pad="SAME_UPPER", kernel_shape=[3], dilations=[2], strides=[2]>(x) }}""",
+        opset=19,
+    )
+    inputs = {"x": np.arange(1, 2 * len(right) + 1, dtype="f4")[None, None]}
+    given = {"y": np.float32([[right]])}
+    cpu, external = epaudit.compare(model, inputs, outputs=given, targets="cpu").results
+    assert (cpu.verdict, cpu.cause.kind, external.verdict.clean) == ("diverged", "shared", True)
+
+
 def test_it_decides_nothing_on_a_form_that_is_unproven(standin):
     model = graphs.model(
         """(float[1, 1, 6, 6] x) => (float[1, 1, 3, 3] y) {

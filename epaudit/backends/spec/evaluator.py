@@ -31,7 +31,7 @@ class Evaluator:
             given = {name: np.asarray(value) for name, value in held.items()}
             like = given.pop(node.output[0])
             most = _MOST_VALUES // (8 if node.op_type == "Conv" else 1)
-            if like.size and all(
+            if (like.size or given[node.input[0]].size) and all(
                 a.size < most and np.isfinite(a).all() for a in (like, *given.values())
             ):
                 wide: Values = dict(zip(given, retyped(given.values(), "f4", "f8"), strict=True))
