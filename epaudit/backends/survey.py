@@ -9,6 +9,7 @@ from epaudit.backends.ort.backend import ORT
 from epaudit.backends.ort.starts import why_not_started
 from epaudit.backends.probe import probe
 from epaudit.backends.runner import Runner
+from epaudit.backends.tensorrt.backend import NATIVE
 from epaudit.base import EpauditError, mapped, progress, replace
 from epaudit.records import Fingerprint, ProviderStatus, Runtime
 
@@ -41,3 +42,13 @@ def survey(runner: Runner, env: str | None) -> Fingerprint:
         statuses.append(status)
     runtime = replace(runner.runtime(targets[0]), libraries=libraries)
     return replace(fingerprint_of(runner, runtime), providers=tuple(statuses))
+
+
+def with_native(runner: Runner, machine: Fingerprint, env: str | None) -> Fingerprint:
+    """With TensorRT's own API among the providers, started in the same environment."""
+    target = replace(NATIVE.target("", {}), environment=find_environment(env))
+    run = NATIVE.started(runner, target)
+    status = ProviderStatus(name=target.traits.name, started=not run.failure)
+    if run.failure:
+        status = replace(status, reason=run.failure.message, fix=run.failure.fix)
+    return replace(machine, providers=(*machine.providers, status))

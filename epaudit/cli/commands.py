@@ -228,8 +228,9 @@ def demo(
 def selftest(
     line: Line,
     target: Annotated[
-        str, Option("-t", "--target", metavar="PROVIDER", help="or cuda")
-    ] = "tensorrt",
+        str | None,
+        Option("-t", "--target", metavar="PROVIDER", help="tensorrt, tensorrt-native or cuda"),
+    ] = None,
     env: Env = None,
     report: Annotated[str, Option("-o", "--output", metavar="FILE")] = "epaudit-selftest.md",
 ) -> int:

@@ -1,19 +1,18 @@
-"""Tries epaudit against a real provider, on small models whose right result is known."""
+"""Tries epaudit against a real runtime, on small models whose right result is known."""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from onnx import numpy_helper
 
 from epaudit.backends import Runner
-from epaudit.backends.ort.providers import Provider, known_provider
-from epaudit.backends.planning import environment_of
-from epaudit.backends.survey import survey
+from epaudit.backends.planning import environment_of, name_of_provider, target_named
+from epaudit.backends.survey import survey, with_native
 from epaudit.backends.target import TF32
 from epaudit.base import EpauditError, progress, replace
 from epaudit.base.privacy import redact, shareable
@@ -22,11 +21,14 @@ from epaudit.model.examples import convolution
 from epaudit.model.load import load_model
 from epaudit.model.weights import to_array
 from epaudit.options import Options
-from epaudit.records import Audit, SelfTest, Trial
+from epaudit.records import Audit, Fingerprint, SelfTest, Trial
 from epaudit.workflows.batch.jobs import Job
 from epaudit.workflows.subject import plan_subject, sampled
 
 _SIZES = {"height": [64, 256], "width": [64, 256]}
+_NATIVE = "tensorrt-native"
+# Left to itself, TensorRT takes fp32 kernels where they are as fast.
+_FORCED = {f"{_NATIVE}.precisionConstraints": "obey", f"{_NATIVE}.layerPrecisions": "*:fp16"}
 
 
 @dataclass
@@ -34,20 +36,21 @@ class _Trials:
     """Each public method is one trial. Its docstring says what should hold."""
 
     runner: Runner  # they share its workers, as the first build in a process is slow
-    provider: Provider
+    provider: str
     env: str | None
     folder: Path
     audits: list[Audit] = field(default_factory=list)  # of the current trial
 
     def precisions(self) -> bool:
         """A healthy model is clean at each precision, with all its nodes on the provider."""
-        audit = self._compare(self._model(), self.provider.key, fp16=True, dims=_SIZES, quick=False)
+        audit = self._compare(self._model(), "", fp16=True, dims=_SIZES, quick=False)
         shares = {result.placement and result.placement.share for result in audit.results}
         return audit.exit_code == 0 and shares == {1}
 
     def fp16(self) -> bool:
         """The fp16 target really computes in fp16."""
-        worst = self._compare(self._model(), "fp16", dims=_SIZES).results[0].worst
+        forced = _FORCED if self.provider == _NATIVE else {}
+        worst = self._compare(self._model(), "fp16", dims=_SIZES, options=forced).results[0].worst
         return bool(worst and 2e-5 < (worst.relative_error or 0) < 1e-2)
 
     def names(self) -> bool:
@@ -60,11 +63,8 @@ class _Trials:
 
     def baseline(self) -> bool:
         """A baseline verifies."""
-        path, target = self.folder / "case.epaudit", f"{self.provider.key}:fp32"
-        keywords = {"env": self.env, "quick": True}
-        Job("record", self._model(), path, keywords | {"targets": target, "samples": 1}).run(
-            self.runner
-        )
+        path, keywords = self.folder / "case.epaudit", self._keywords("fp32")
+        Job("record", self._model(), path, keywords | {"samples": 1}).run(self.runner)
         return self._noted(Job("verify", None, path, keywords)).exit_code == 0
 
     def bundle(self) -> bool:
@@ -81,29 +81,48 @@ class _Trials:
 
     def healthy_cache(self) -> bool:
         """An application's cache, built with TF32 left alone, is read and is clean."""
-        cached = self._on_cache("tf32", self._model).results[1]
+        cached = self._on_cache("tf32", self._model()).results[1]
         return cached.verdict.clean and bool(cached.cache and cached.cache.used)
 
     def stale_cache(self) -> bool:
         """An engine that was built from other weights is called stale."""
-        cause = self._on_cache("tf32", lambda: self._model(scale=2)).results[1].cause
+        cause = self._on_cache("tf32", self._model(scale=2)).results[1].cause
         return bool(cause and cause.kind == "stale-cache")
 
     def other_tf32_cache(self) -> bool:
         """An engine that was built with TF32 off is read, or its refusal is named."""
-        cached = self._on_cache("fp32", self._model).results[1]
+        cached = self._on_cache("fp32", self._model()).results[1]
         return cached.verdict.clean or "refuses the engine" in cached.reason
 
-    def _on_cache(self, precision: str, built_from: Callable[[], Path]) -> Audit:
-        """The audit of a cache that another session has filled, as an application does."""
-        (cache := self.folder / f"engines{len(list(self.folder.iterdir()))}").mkdir()
-        runner, spec = self.runner, f"{self.provider.key}:{precision}"
-        options = Options(targets=[spec], env=self.env, samples=1, quick=True)
+    def healthy_engine(self) -> bool:
+        """An engine's file is clean."""
+        return self._on_engine(self._model()).exit_code == 0
+
+    def wrong_engine(self) -> bool:
+        """An engine's file that was built from other weights gets the blame."""
+        return self._on_engine(self._model(scale=2)).results[0].blame == "engine"
+
+    def _on_cache(self, precision: str, built_from: Path) -> Audit:
         with _variable(TF32, None):
-            subject = plan_subject(runner, load_model(built_from()), None, options)
-            application = replace(subject.targets[0], caching="user", cache=cache)
-            runner.run(application, sampled(runner, subject, options).workload)
+            cache = self._filled_cache(built_from, precision, "user")
             return self._compare(self._model(), "tf32", engine_cache=cache, samples=1)
+
+    def _on_engine(self, built_from: Path) -> Audit:
+        with _variable(TF32, None):
+            files = self._filled_cache(built_from, "fp32", "warm").glob("*.engine")
+            if not (engines := [f"{file}:fp32{self._place}" for file in files]):
+                raise EpauditError("TensorRT has built no engine")
+            keywords = {"engine": engines, "samples": 1, "quick": True}
+            return self._noted(Job("compare", self._model(), keywords=keywords))
+
+    def _filled_cache(self, model: Path, precision: str, caching: Literal["user", "warm"]) -> Path:
+        """By a session outside any audit, as an application has."""
+        (cache := self.folder / f"engines{len(list(self.folder.iterdir()))}").mkdir()
+        options = Options(samples=1, **self._keywords(precision))
+        subject = plan_subject(self.runner, load_model(model), None, options)
+        application = replace(subject.targets[0], caching=caching, cache=cache)
+        self.runner.run(application, sampled(self.runner, subject, options).workload)
+        return cache
 
     def _model(self, name: str = "image", scale: float = 1) -> Path:
         model = convolution()
@@ -113,31 +132,49 @@ class _Trials:
         (path := self.folder / "model.onnx").write_bytes(model.SerializeToString())
         return path
 
-    def _compare(self, model: Path, target: str = "fp32", **keywords: Any) -> Audit:
-        spec = target if target == self.provider.key else f"{self.provider.key}:{target}"
-        keywords = {"targets": spec, "env": self.env, "quick": True, **keywords}
-        return self._noted(Job("compare", model, keywords=keywords))
+    @property
+    def _place(self) -> str:
+        """TensorRT's own API may be in an environment that has no reference."""
+        return f"@{self.env}" if self.env and self.provider == _NATIVE else ""
+
+    def _keywords(self, precision: str) -> dict[str, Any]:
+        target = f"{self.provider}{':' if precision else ''}{precision}{self._place}"
+        return {"targets": [target], "env": None if self._place else self.env, "quick": True}
+
+    def _compare(self, model: Path, precision: str = "fp32", **keywords: Any) -> Audit:
+        return self._noted(Job("compare", model, keywords=self._keywords(precision) | keywords))
 
     def _noted(self, job: Job) -> Audit:
         self.audits.append(audit := job.run(self.runner))
         return audit
 
 
-def run_trials(provider: str = "tensorrt", env: str | None = None) -> SelfTest:
-    """No trial is made if the provider does not start."""
-    if (traits := known_provider(provider)) is None or "fp16" not in traits.precisions:
+_ALWAYS = (_Trials.precisions, _Trials.fp16, _Trials.names, _Trials.baseline, _Trials.bundle)
+_CACHES = (_Trials.own_cache, _Trials.healthy_cache, _Trials.stale_cache, _Trials.other_tf32_cache)
+_ENGINES = (_Trials.own_cache, _Trials.healthy_engine, _Trials.wrong_engine)
+
+
+def run_trials(provider: str | None = None, env: str | None = None) -> SelfTest:
+    """By default on TensorRT: its provider, or else its own API. None if that does not start."""
+    name = name_of_provider(provider or "tensorrt")
+    if "fp16" not in target_named(name, {}).traits.precisions:
         raise EpauditError(f"there are no trials for {provider!r}; give -t tensorrt or -t cuda")
     with Runner(120) as runner:
-        python = env and str(environment_of(runner, Options(targets=[provider], env=env)).python)
-        machine = shareable(survey(runner, python))
+        python = env and str(environment_of(runner, Options(targets=[name], env=env)).python)
+        machine = survey(runner, python)
+        if name == _NATIVE or not (provider or _starts(machine, name)):
+            machine = with_native(runner, machine, python)
+            name = _NATIVE if _starts(machine, _NATIVE) else name
         (folder := runner.folder / "trials").mkdir()
-        trials, results = _Trials(runner, traits, python, folder), []
-        if any(each.name == traits.key and each.started for each in machine.providers):
-            for name, method in vars(_Trials).items():
-                is_trial = callable(method) and not name.startswith("_")
-                if is_trial and ("cache" not in name or traits.key == "tensorrt"):
-                    results.append(_tried(trials, method))
-    return SelfTest(provider=traits.key, fingerprint=machine, trials=tuple(results))
+        trials = _Trials(runner, name, python, folder)
+        own = _ENGINES if name == _NATIVE else (_Trials.binding, *_CACHES * (name == "tensorrt"))
+        methods = (*_ALWAYS, *own) if _starts(machine, name) else ()
+        results = tuple(_tried(trials, method) for method in methods)
+    return SelfTest(provider=name, fingerprint=shareable(machine), trials=results)
+
+
+def _starts(machine: Fingerprint, name: str) -> bool:
+    return any(each.name == name and each.started for each in machine.providers)
 
 
 def _tried(trials: _Trials, method: Callable[[_Trials], bool]) -> Trial:

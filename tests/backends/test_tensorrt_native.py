@@ -13,6 +13,7 @@ from graphs import normal
 
 import epaudit
 from epaudit.backends.backend import SCRIPTS
+from epaudit.cli.selftest import run_trials
 
 NATIVE = "tensorrt-native"
 IDS = graphs.model(
@@ -54,6 +55,16 @@ def flagged(**flags):
 def test_a_healthy_model_is_clean_at_every_size_in_one_build(env, model):
     (result,) = (audit := compared(model, env)).results
     assert (audit.exit_code, result.builds, "sizes of 1" in audit.coverage.variations) == (0, 1, 1)
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.native)])
+def test_the_selftest_tries_it_where_the_provider_does_not_start(request, standin, real):
+    if real:
+        result = run_trials(NATIVE, request.getfixturevalue("native_env"))
+    else:
+        result = run_trials(env=standin(tensorrt="8.6.0", providers=[], rounds=True))
+    assert [(trial.claim, trial.error) for trial in result.trials if not trial.holds] == []
+    assert result.trials[-1].audits[0].results[0].blame == "engine"
 
 
 def test_an_output_may_outgrow_the_memory_that_8_5_asks_for(standin):
