@@ -9,6 +9,7 @@ from epaudit.backends.ort.backend import ORT
 from epaudit.backends.ort.starts import why_not_started
 from epaudit.backends.probe import probe
 from epaudit.backends.runner import Runner
+from epaudit.backends.target import Environment
 from epaudit.backends.tensorrt.backend import NATIVE
 from epaudit.base import EpauditError, mapped, progress, replace
 from epaudit.records import Fingerprint, ProviderStatus, Runtime
@@ -28,7 +29,8 @@ def survey(runner: Runner, env: str | None) -> Fingerprint:
     try:
         names = ORT.names(runner, environment)
     except EpauditError as error:
-        return replace(machine, unavailable=machine.unavailable | {"runtime": str(error)})
+        unavailable = machine.unavailable | {"runtime": str(error)}
+        return replace(machine, unavailable=unavailable, providers=_native(runner, environment))
     targets = [replace(ORT.target(name, {}), environment=environment) for name in names]
     progress.say(f"starting {', '.join(target.traits.name for target in targets)}")
     runs = list(mapped(partial(probe, runner), targets, len(targets)))
@@ -41,14 +43,21 @@ def survey(runner: Runner, env: str | None) -> Fingerprint:
             status = replace(status, reason=reason, fix=fix, log=run.failure.log)
         statuses.append(status)
     runtime = replace(runner.runtime(targets[0]), libraries=libraries)
-    return replace(fingerprint_of(runner, runtime), providers=tuple(statuses))
+    return replace(
+        fingerprint_of(runner, runtime), providers=(*statuses, *_native(runner, environment))
+    )
 
 
-def with_native(runner: Runner, machine: Fingerprint, env: str | None) -> Fingerprint:
-    """With TensorRT's own API among the providers, started in the same environment."""
-    target = replace(NATIVE.target("", {}), environment=find_environment(env))
-    run = NATIVE.started(runner, target)
-    status = ProviderStatus(name=target.traits.name, started=not run.failure)
-    if run.failure:
-        status = replace(status, reason=run.failure.message, fix=run.failure.fix)
-    return replace(machine, providers=(*machine.providers, status))
+def _native(runner: Runner, environment: Environment) -> tuple[ProviderStatus, ...]:
+    """TensorRT's own API, where that is installed."""
+    target = replace(NATIVE.target("", {}), environment=environment)
+    status = ProviderStatus(name=target.traits.name, started=False)
+    try:
+        if not runner.pool.hello(target)["package"]:
+            return ()
+        failure = NATIVE.started(runner, target).failure
+    except EpauditError as error:
+        return (replace(status, reason=str(error)),)
+    if failure:
+        return (replace(status, reason=failure.message, fix=failure.fix),)
+    return (replace(status, started=True),)

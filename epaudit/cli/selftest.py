@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 from epaudit.backends import Runner
 from epaudit.backends.planning import environment_of, name_of_provider, target_named
-from epaudit.backends.survey import survey, with_native
+from epaudit.backends.survey import survey
 from epaudit.backends.target import TF32
 from epaudit.base import EpauditError, progress, replace
 from epaudit.base.privacy import redact, shareable
@@ -162,9 +162,8 @@ def run_trials(provider: str | None = None, env: str | None = None) -> SelfTest:
     with Runner(120) as runner:
         python = env and str(environment_of(runner, Options(targets=[name], env=env)).python)
         machine = survey(runner, python)
-        if name == _NATIVE or not (provider or _starts(machine, name)):
-            machine = with_native(runner, machine, python)
-            name = _NATIVE if _starts(machine, _NATIVE) else name
+        if not (provider or _starts(machine, name)) and _starts(machine, _NATIVE):
+            name = _NATIVE
         (folder := runner.folder / "trials").mkdir()
         trials = _Trials(runner, name, python, folder)
         own = _ENGINES if name == _NATIVE else (_Trials.binding, *_CACHES * (name == "tensorrt"))

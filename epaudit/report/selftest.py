@@ -11,7 +11,11 @@ def closing(result: SelfTest) -> str:
     """In one sentence."""
     if not result.trials:
         status = next((p for p in result.fingerprint.providers if p.name == result.provider), None)
-        why = "; ".join(filter(None, (status.reason, status.fix))) if status else "it is absent"
+        why = (
+            "; ".join(filter(None, (status.reason, status.fix)))
+            if status
+            else "it is not installed"
+        )
         return f"No trial was made, as {result.provider} does not start: {why}."
     held = sum(trial.holds for trial in result.trials)
     return f"{held} of {len(result.trials)} trials hold on {result.provider}."

@@ -67,6 +67,13 @@ def test_the_selftest_tries_it_where_the_provider_does_not_start(request, standi
     assert result.trials[-1].audits[0].results[0].blame == "engine"
 
 
+def test_the_fingerprint_lists_it_where_it_is_installed(standin):
+    def listed(env):
+        return [p.started for p in epaudit.fingerprint(env).providers if p.name == NATIVE]
+
+    assert (listed(standin(tensorrt="8.6.0")), listed(standin())) == ([True], [])
+
+
 def test_an_output_may_outgrow_the_memory_that_8_5_asks_for(standin):
     samples = [{"x": np.ones(size, "f")} for size in (2, 5000)]
     assert compared(FINDING, standin(tensorrt="8.5.3.1"), inputs=samples).exit_code == 0
