@@ -163,6 +163,7 @@ class Gaps:
     missed: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # about the reference, which nothing settles
     warnings: list[str] = field(default_factory=list)
+    convicted: list[NodeProto] = field(default_factory=list)  # the reference has these wrong
 
 
 IsNews = Callable[[Check], bool]  # it leaves out the faults that were explained before

@@ -17,6 +17,7 @@ def shared(runner: Runner, checks: Sequence[Check], found: Finding, gaps: Gaps) 
     """A fault of the reference is one of every target that gives the same."""
     cut, fault, checks = found.smallest.case, found.smallest.judgement, list(checks)
     assert found.ruling.values and found.culprit
+    gaps.convicted += found.nodes
     right = fault.run.given([fault.run.workload.calls[fault.worst_call]], [found.ruling.values])
     by_the_book, is_shared = replace(cut, answers=right, workload=right.workload), False
     runtime = runner.runtime(found.case.model.reference)
@@ -41,6 +42,8 @@ def set_right(
     """With every run judged again, by answers in which onnx.reference has done the wrong nodes."""
     wronged = [f for each in checks for f in each.findings if f.kind == "reference" and f.nodes]
     nodes = [node for found in wronged for node in found.nodes]
+    if any(c.judgement.verdict is Verdict.DIVERGED and not (c.findings or c.cause) for c in checks):
+        nodes += gaps.convicted  # which may be why, though nobody has looked
     if any(each.cause and each.cause.kind == "reference" for each in checks):  # of given outputs
         hidden = (f for each in checks for f in each.findings if f.source == "overflow")
         if overflow := next(hidden, None):
@@ -71,6 +74,8 @@ def _judged_again(runner: Runner, case: Case, each: Check) -> Check:
         cause = Cause(kind="shared", summary="the reference gives the same wrong values", fix="")
     elif seen.verdict.fault and cause and cause.kind == "reference":
         cause = None  # it has a fault of its own too
+    elif seen.verdict.clean and each.judgement.verdict.fault and not cause:
+        cause = Cause(kind="reference", summary="the reference is wrong, not the target", fix="")
     findings = tuple(found for found in each.findings if found.kind != "reference")
     return replace(each, judgement=seen, findings=findings, cause=cause)
 

@@ -100,6 +100,14 @@ def test_the_rows_say_which_side_is_wrong(quick):
     assert "The reference is wrong, and external is right" in audit.conclusion
 
 
+def test_a_right_target_is_clean_beside_a_wrong_reference_even_with_no_explanation():
+    inputs = {"x": normal(1, 2, 30, 40)}
+    right = {"y": by_the_book(TIES, inputs)[0]}
+    audit = epaudit.compare(TIES, inputs, outputs=right, targets="cpu", explain=False)
+    assert [result.verdict for result in audit.results] == ["diverged", "identical"]
+    assert "The reference is wrong, and external is right" in audit.conclusion
+
+
 def test_a_pool_at_the_edge_is_as_pytorch_has_it():
     model = graphs.model(
         """(float[1, 1, 3, 3] x) => (float[1, 1, 2, 2] y) {
