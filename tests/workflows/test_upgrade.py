@@ -40,6 +40,14 @@ def test_released_files_of_a_copy_and_of_a_loop_open_whole():
     assert (loop.upgrade.safe, loop.results[0].generation.tokens) == (True, 4)
 
 
+def test_released_files_with_labels_open_whole():
+    folder = graphs.DATA / "format2/labelled"
+    (saved,) = epaudit.load_audits(folder / "audit.json")
+    assert json.loads(saved.to_json()) == json.loads((folder / "audit.json").read_text())
+    accuracy = (audit := epaudit.verify(folder / "copy.epaudit")).results[0].accuracy
+    assert (audit.upgrade.safe, accuracy.samples, accuracy.max_drop) == (True, 40, 0.5)
+
+
 @pytest.mark.parametrize(
     ("before", "after", "change", "code"),
     [
