@@ -1,6 +1,7 @@
 """The entry point: dispatches, and turns errors and signals into exit codes."""
 
 import errno
+import gc
 import logging
 import signal
 import sys
@@ -19,6 +20,7 @@ UNUSABLE, INTERRUPTED, READER_LEFT = 2, 130, 141
 
 
 def main() -> int:
+    gc.freeze()  # walking the imports' objects again and again takes 4% to 8% of a short audit
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
         number = getattr(signal, name, None)
         if number and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):  # nohup
