@@ -155,7 +155,7 @@ _ENGINES = (_Trials.own_cache, _Trials.healthy_engine, _Trials.wrong_engine)
 
 
 def run_trials(provider: str | None = None, env: str | None = None) -> SelfTest:
-    """By default on TensorRT: its provider, or else its own API. None if that does not start."""
+    """By default on TensorRT: its provider, or else its own API. No start means no trials."""
     name = name_of_provider(provider or "tensorrt")
     if "fp16" not in target_named(name, {}).traits.precisions:
         raise EpauditError(f"there are no trials for {provider!r}; give -t tensorrt or -t cuda")
