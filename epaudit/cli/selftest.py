@@ -14,6 +14,7 @@ from epaudit.backends import Runner
 from epaudit.backends.planning import environment_of, name_of_provider, target_named
 from epaudit.backends.survey import survey
 from epaudit.backends.target import TF32
+from epaudit.backends.tensorrt.flags import NAME as _NATIVE
 from epaudit.base import EpauditError, progress, replace
 from epaudit.base.privacy import redact, shareable
 from epaudit.model import graph
@@ -26,7 +27,6 @@ from epaudit.workflows.batch.jobs import Job
 from epaudit.workflows.subject import plan_subject, sampled
 
 _SIZES = {"height": [64, 256], "width": [64, 256]}
-_NATIVE = "tensorrt-native"
 # Left to itself, TensorRT takes fp32 kernels where they are as fast.
 _FORCED = {f"{_NATIVE}.precisionConstraints": "obey", f"{_NATIVE}.layerPrecisions": "*:fp16"}
 
@@ -151,7 +151,10 @@ class _Trials:
 
 _ALWAYS = (_Trials.precisions, _Trials.fp16, _Trials.names, _Trials.baseline, _Trials.bundle)
 _CACHES = (_Trials.own_cache, _Trials.healthy_cache, _Trials.stale_cache, _Trials.other_tf32_cache)
-_ENGINES = (_Trials.own_cache, _Trials.healthy_engine, _Trials.wrong_engine)
+_FURTHER = {  # any other provider has the trial of binding alone
+    "tensorrt": (_Trials.binding, *_CACHES),
+    _NATIVE: (_Trials.own_cache, _Trials.healthy_engine, _Trials.wrong_engine),
+}
 
 
 def run_trials(provider: str | None = None, env: str | None = None) -> SelfTest:
@@ -166,8 +169,8 @@ def run_trials(provider: str | None = None, env: str | None = None) -> SelfTest:
             name = _NATIVE
         (folder := runner.folder / "trials").mkdir()
         trials = _Trials(runner, name, python, folder)
-        own = _ENGINES if name == _NATIVE else (_Trials.binding, *_CACHES * (name == "tensorrt"))
-        methods = (*_ALWAYS, *own) if _starts(machine, name) else ()
+        further = _FURTHER.get(name, (_Trials.binding,))
+        methods = (*_ALWAYS, *further) if _starts(machine, name) else ()
         results = tuple(_tried(trials, method) for method in methods)
     return SelfTest(provider=name, fingerprint=shareable(machine), trials=results)
 

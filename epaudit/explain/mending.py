@@ -17,7 +17,6 @@ def shared(runner: Runner, checks: Sequence[Check], found: Finding, gaps: Gaps) 
     """A fault of the reference is one of every target that gives the same."""
     cut, fault, checks = found.smallest.case, found.smallest.judgement, list(checks)
     assert found.ruling.values and found.culprit
-    gaps.convicted += found.nodes
     right = fault.run.given([fault.run.workload.calls[fault.worst_call]], [found.ruling.values])
     by_the_book, is_shared = replace(cut, answers=right, workload=right.workload), False
     runtime = runner.runtime(found.case.model.reference)

@@ -94,6 +94,7 @@ class _Search:
     def _question(self, case: Case) -> None:
         progress.say("questioning the reference")
         for found in questioned(self.runner, case, self.gaps):
+            self.gaps.convicted += found.nodes
             self.checks = shared(self.runner, self.checks, found, self.gaps)
 
     def run(self) -> None:
